@@ -1,0 +1,1 @@
+"""The contract that the trainer, the operator and the command line share."""

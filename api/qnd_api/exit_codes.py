@@ -1,0 +1,16 @@
+"""What a task's exit code tells whoever runs it."""
+
+SUCCESS = 0
+FAILURE = 1
+USAGE = 2
+# EX_TEMPFAIL: the task lost a peer or stalled, and another attempt may well succeed.
+TRANSIENT = 75
+# Shells and container runtimes report death by signal N as 128 + N.
+SIGNAL_BASE = 128
+# Told to stop by SIGTERM. The leader has saved by then.
+TERMINATED = 143
+
+
+def is_transient(exit_code: int) -> bool:
+    """Whether the exit blames the surroundings and not the program."""
+    return exit_code == TRANSIENT or SIGNAL_BASE < exit_code <= SIGNAL_BASE + 64

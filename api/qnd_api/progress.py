@@ -1,0 +1,95 @@
+"""The log lines through which a task reports to people and to the operator at once.
+
+qnd: step=1200 steps=5000 loss=0.412 examples_per_second=38000 checkpoint=1000 resumed_from=500
+qnd: evaluated step=1000 accuracy=0.84 loss=0.45
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# A job's status must stay small, whatever a program prints.
+MAX_METRICS = 32
+MAX_METRIC_NAME_LENGTH = 63
+MAX_STEP = 2**63 - 1
+
+_LINE = re.compile(r"(?:^|\s)qnd: (?P<evaluated>evaluated )?(?P<pairs>step=.*)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressLine:
+    step: int
+    steps: int | None = None
+    loss: float | None = None
+    examples_per_second: float | None = None
+    # Repeated on every line, so that the log's tail is enough to learn them.
+    checkpoint: int | None = None
+    resumed_from: int | None = None
+
+    def __str__(self) -> str:
+        rate = self.examples_per_second
+        pairs = {
+            "step": self.step,
+            "steps": self.steps,
+            "loss": None if self.loss is None else f"{self.loss:.4g}",
+            "examples_per_second": None if rate is None else f"{rate:.{0 if rate >= 10 else 2}f}",
+            "checkpoint": self.checkpoint,
+            "resumed_from": self.resumed_from,
+        }
+        return "qnd: " + " ".join(f"{k}={v}" for k, v in pairs.items() if v is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationLine:
+    step: int
+    metrics: Mapping[str, float]
+
+    def __str__(self) -> str:
+        pairs = (f"{re.sub(r'[ =]', '_', k)}={v:.6g}" for k, v in sorted(self.metrics.items()))
+        return " ".join([f"qnd: evaluated step={self.step}", *pairs])
+
+
+def parse_line(line: str) -> ProgressLine | EvaluationLine | None:
+    """Read one log line. Any program may have printed it, so bad values are dropped."""
+    match = _LINE.search(line)
+    if match is None:
+        return None
+    # Reversed, so that a metric named "step" cannot replace the step.
+    pairs = dict(pair.split("=", 1) for pair in reversed(match["pairs"].split()) if "=" in pair)
+    step = as_step(pairs.pop("step"))
+    if step is None:
+        return None
+    if match["evaluated"]:
+        return EvaluationLine(step=step, metrics=as_metrics(pairs))
+    return ProgressLine(
+        step=step,
+        steps=as_step(pairs.get("steps")),
+        loss=as_number(pairs.get("loss")),
+        examples_per_second=as_number(pairs.get("examples_per_second")),
+        checkpoint=as_step(pairs.get("checkpoint")),
+        resumed_from=as_step(pairs.get("resumed_from")),
+    )
+
+
+def as_step(value: object) -> int | None:
+    text = str(value)
+    return int(text) if re.fullmatch(r"[0-9]{1,19}", text) and int(text) <= MAX_STEP else None
+
+
+def as_number(value: object) -> float | None:
+    """The value as a number that JSON can hold, or None."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_metrics(values: Mapping[str, object]) -> dict[str, float]:
+    usable = [
+        (name, number)
+        for name, value in sorted(values.items())
+        if 0 < len(name) <= MAX_METRIC_NAME_LENGTH and (number := as_number(value)) is not None
+    ]
+    return dict(usable[:MAX_METRICS])

@@ -1,0 +1,56 @@
+"""A task's last words: its final step and metrics, or its error."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from qnd_api.progress import as_metrics, as_number, as_step
+
+# The kubelet cuts a termination message at this size.
+MAX_BYTES = 4096
+MAX_ERROR_LENGTH = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    step: int | None = None
+    steps: int | None = None
+    loss: float | None = None
+    checkpoint: int | None = None
+    resumed_from: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    def encode(self) -> str:
+        """JSON of at most MAX_BYTES."""
+        metrics = as_metrics(self.metrics)
+        error = self.error and self.error[:MAX_ERROR_LENGTH]
+        while True:
+            fields = vars(self) | {"loss": as_number(self.loss), "metrics": metrics, "error": error}
+            text = json.dumps({k: v for k, v in fields.items() if v not in (None, {})})
+            if len(text) <= MAX_BYTES:
+                return text
+            if metrics:
+                metrics.popitem()
+            else:
+                error = error and error[: len(error) // 2]
+
+    @classmethod
+    def decode(cls, text: str) -> "Result":
+        """Read a termination message. Plain text, as other programs write it, is the error."""
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            return cls(error=text.strip()[:MAX_ERROR_LENGTH] or None)
+        metrics, error = fields.get("metrics"), fields.get("error")
+        return cls(
+            step=as_step(fields.get("step")),
+            steps=as_step(fields.get("steps")),
+            loss=as_number(fields.get("loss")),
+            checkpoint=as_step(fields.get("checkpoint")),
+            resumed_from=as_step(fields.get("resumed_from")),
+            metrics=as_metrics(metrics) if isinstance(metrics, dict) else {},
+            error=str(error)[:MAX_ERROR_LENGTH] if error else None,
+        )

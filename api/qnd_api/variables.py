@@ -1,0 +1,11 @@
+"""Environment variables through which the operator and `qnd run` inform the trainer."""
+
+TF_CONFIG = "TF_CONFIG"
+# The file for the task's `Result`. In a pod it becomes the container's termination message.
+RESULT_FILE = "QND_RESULT_FILE"
+# Set when the job has an evaluator, which TF_CONFIG's cluster does not list.
+HAS_EVALUATOR = "QND_HAS_EVALUATOR"
+# How many GPUs the task asked for. Unset when it asked for none.
+GPUS = "QND_GPUS"
+# The same for all tasks of one attempt, and different for every other attempt and job.
+ATTEMPT_ID = "QND_ATTEMPT_ID"

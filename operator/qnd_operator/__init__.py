@@ -1,0 +1,1 @@
+"""The Kubernetes operator that turns TFQndJobs into pods."""

@@ -1,0 +1,1 @@
+"""Train a TensorFlow model on many machines."""
