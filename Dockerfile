@@ -1,0 +1,59 @@
+# Targets: operator and trainer. scripts/images.py builds both.
+
+# Any image with Python 3.11 or newer and its venv module.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS python
+ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+    HOME=/home/qnd PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# Slim images ship no bytecode, and user 1000 could not save any: each start would compile anew.
+RUN python3 -m venv /opt/venv \
+ && (python -m compileall -qq -j0 "$(python -c 'import os; print(os.path.dirname(os.__file__))')" || true) \
+ && echo 'qnd:x:1000:1000::/home/qnd:/bin/sh' >>/etc/passwd \
+ && echo 'qnd:x:1000:' >>/etc/group \
+ && install -d -o 1000 -g 1000 /home/qnd /app
+
+# The lists are a stage of their own, so that other edits to pyproject.toml reinstall nothing.
+FROM python AS requirements
+COPY pyproject.toml /
+RUN python -c "import pathlib, tomllib; \
+project = tomllib.loads(pathlib.Path('/pyproject.toml').read_text())['project']; \
+lists = {'common': project['dependencies'], **project['optional-dependencies']}; \
+[pathlib.Path(f'/{name}.txt').write_text('\n'.join(lines)) for name, lines in lists.items()]"
+
+FROM python AS common-dependencies
+COPY --from=requirements /common.txt /opt/requirements/
+RUN pip install -r /opt/requirements/common.txt
+
+FROM common-dependencies AS trainer-dependencies
+# 1 installs TensorFlow with the CUDA libraries.
+ARG GPU=0
+COPY --from=requirements /trainer.txt /gpu.txt /opt/requirements/
+# Some packages ship files that are not valid Python; they are never imported.
+RUN pip install --no-compile -r "/opt/requirements/$([ "$GPU" = 1 ] && echo gpu || echo trainer).txt" \
+ && (python -m compileall -qq -j0 /opt/venv/lib || true)
+
+FROM python AS package
+RUN pip install hatchling
+COPY pyproject.toml /src/
+COPY api /src/api
+COPY cli /src/cli
+COPY operator /src/operator
+COPY trainer /src/trainer
+# The epoch makes bytecode depend on content, not on file times that a copy may round.
+RUN cd /src && touch README.md && hatchling build -t wheel \
+ && SOURCE_DATE_EPOCH=0 pip install -q --no-deps --no-index --no-warn-script-location --prefix /package dist/*.whl
+
+FROM common-dependencies AS operator
+USER 1000:1000
+EXPOSE 8080
+ENTRYPOINT ["qnd-operator"]
+COPY --from=package /package /opt/venv
+
+FROM trainer-dependencies AS trainer
+USER 1000:1000
+WORKDIR /app
+ENTRYPOINT []
+CMD ["python"]
+COPY --chown=1000:1000 examples /app/examples
+COPY --from=package /package /opt/venv

@@ -1,0 +1,216 @@
+#!/usr/bin/env python3
+"""Build the operator and trainer images, then push them or load them into a test cluster.
+
+Uses only the standard library, so that it runs before any virtual environment exists.
+"""
+
+import argparse
+import fcntl
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qnd"
+CLUSTER = str(ROOT / "scripts" / "cluster.sh")
+BOOTSTRAPPED_BASE = "localhost/qnd-base:bookworm"
+CERTIFICATES = "/etc/ssl/certs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    name: str
+    target: str
+    build_args: tuple[str, ...]
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, cwd=ROOT, stdout=sys.stderr)
+
+
+def output(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def succeeds(*command: str) -> bool:
+    return bool(shutil.which(command[0])) and not (
+        subprocess.run(command, capture_output=True).returncode
+    )
+
+
+def find_builder() -> str:
+    if succeeds("docker", "info"):
+        return "docker"
+    if shutil.which("buildah"):
+        return "buildah"
+    sys.exit("Building images needs a running Docker engine, or buildah.")
+
+
+def bootstrap_base() -> None:
+    """Make a base image from Debian's packages, for machines that reach no image registry."""
+    if succeeds("buildah", "inspect", "--type=image", BOOTSTRAPPED_BASE):
+        return
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        rootfs = Path(folder, "rootfs")
+        packages = "python3,python3-venv,ca-certificates"
+        run("debootstrap", "--variant=minbase", f"--include={packages}", "bookworm", rootfs)
+        shutil.rmtree(rootfs / "var/cache/apt/archives")
+        container = output("buildah", "from", "scratch")
+        run("buildah", "add", "--quiet", container, rootfs, "/")
+        run("buildah", "commit", "--quiet", "--rm", container, BOOTSTRAPPED_BASE)
+
+
+def fingerprint(image: Image) -> str:
+    """A hash of all in the checkout that the image is made from."""
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    digest = hashlib.sha256(repr(image).encode())
+    for name in ["Dockerfile", *(line[1:] for line in lines if line.startswith("!"))]:
+        for path in sorted([ROOT / name, *(ROOT / name).rglob("*")]):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(f"{path.relative_to(ROOT)}\0{path.stat().st_mode}\0".encode())
+                digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def build(image: Image, *, builder: str) -> None:
+    options = [f"--target={image.target}", f"--tag={image.name}"]
+    options += [f"--build-arg={argument}" for argument in image.build_args]
+    if builder == "buildah":
+        # chroot works where containers cannot nest; a package proxy may need our certificates.
+        options += ["--layers", "--isolation=chroot", f"--volume={CERTIFICATES}:{CERTIFICATES}:ro"]
+    run(builder, "build", *options, ".")
+
+
+def export(image: Image) -> Path:
+    """Build into an OCI folder, unless it is up to date. Old layers there are not written again."""
+    layout = CACHE / "images" / image.name.replace("/", "_").replace(":", "_")
+    stamp = layout / "fingerprint"
+    wanted = fingerprint(image)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        build(image, builder="buildah")
+        layout.mkdir(parents=True, exist_ok=True)
+        stamp.unlink(missing_ok=True)
+        (layout / "index.json").unlink(missing_ok=True)
+        # Unlike push, commit can write uncompressed layers, which it recognises the next time.
+        container = output("buildah", "from", "--pull-never", image.name)
+        destination = f"oci:{layout}:{image.name}"
+        run("buildah", "commit", "-q", "--rm", "--disable-compression", container, destination)
+        used = set(blobs_of(layout).values())
+        for path in set(layout.glob("blobs/*/*")) - used:
+            path.unlink()
+        stamp.write_text(wanted)
+    return layout
+
+
+def blobs_of(layout: Path) -> dict[str, Path]:
+    """The files of an exported image by digest, the manifest first."""
+
+    def path(digest: str) -> Path:
+        return layout.joinpath("blobs", *digest.split(":"))
+
+    top = json.loads((layout / "index.json").read_text())["manifests"][0]
+    manifest = json.loads(path(top["digest"]).read_text())
+    parts = [top, manifest["config"], *manifest["layers"]]
+    return {part["digest"]: path(part["digest"]) for part in parts}
+
+
+def load_local(image: Image, layout: Path) -> None:
+    """Send the Docker-free cluster only the layers that it lacks."""
+    blobs = blobs_of(layout)
+    if next(iter(blobs)) in output(CLUSTER, "ctr", "images", "list", f"name=={image.name}"):
+        return
+    present = set(output(CLUSTER, "ctr", "content", "list", "--quiet").split())
+    files = [layout / "oci-layout", layout / "index.json"]
+    files += [path for digest, path in blobs.items() if digest not in present]
+    command = [CLUSTER, "ctr", "images", "import", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.stderr) as importer:
+        assert isinstance(importer.stdin, io.BufferedWriter)
+        with tarfile.open(fileobj=importer.stdin, mode="w|", bufsize=1 << 16) as archive:
+            for path in files:
+                archive.add(path, arcname=str(path.relative_to(layout)))
+    if importer.returncode:
+        raise subprocess.CalledProcessError(importer.returncode, command)
+
+
+def load_kind(image: Image, *, builder: str, cluster: str) -> None:
+    if builder == "docker":
+        run("kind", "load", "docker-image", f"--name={cluster}", image.name)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "image.tar")
+        run("buildah", "push", image.name, f"docker-archive:{archive}:{image.name}")
+        run("kind", "load", "image-archive", f"--name={cluster}", archive)
+
+
+def parse_arguments() -> argparse.Namespace:
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    parser = argparse.ArgumentParser(description="Build qnd's operator and trainer images.")
+    option = parser.add_argument
+    option("--registry", default="localhost", help="prefix of the images' names (localhost)")
+    option("--tag", default=version, help=f"their tag ({version})")
+    option("--gpu", action="store_true", help="also build qnd-trainer-gpu, with CUDA")
+    option("--base-image", help="an image with Python 3.11 or newer")
+    option("--builder", choices=["docker", "buildah"], help="default: docker if its engine runs")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--push", action="store_true", help="push to --registry")
+    where("--kind", nargs="?", const="kind", metavar="CLUSTER", help="load into a kind cluster")
+    where("--local", action="store_true", help="load into the cluster of scripts/cluster.sh")
+    arguments = parser.parse_args()
+    if arguments.push and arguments.registry == "localhost":
+        parser.error("--push needs --registry")
+    if arguments.local and arguments.builder == "docker":
+        parser.error("--local builds with buildah, not docker")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    builder = "buildah" if arguments.local else arguments.builder or find_builder()
+    base = arguments.base_image or (BOOTSTRAPPED_BASE if arguments.local else None)
+    variants = [("operator", "operator", 0), ("trainer", "trainer", 0)]
+    if arguments.gpu:
+        variants.append(("trainer-gpu", "trainer", 1))
+    images = [
+        Image(
+            name=f"{arguments.registry}/qnd-{name}:{arguments.tag}",
+            target=target,
+            build_args=(f"GPU={gpu}", *([f"BASE_IMAGE={base}"] if base else [])),
+        )
+        for name, target, gpu in variants
+    ]
+
+    if arguments.local:
+        output(CLUSTER, "kubeconfig")  # Fails before a long build if the cluster is down.
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "images.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if base == BOOTSTRAPPED_BASE:
+            bootstrap_base()
+        for image in images:
+            if arguments.local:
+                load_local(image, export(image))
+            else:
+                build(image, builder=builder)
+            if arguments.push:
+                run(builder, "push", image.name)
+            if arguments.kind:
+                load_kind(image, builder=builder, cluster=arguments.kind)
+            print(image.name, fingerprint(image), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"failed: {' '.join(map(str, error.cmd))}")
+    except FileNotFoundError as error:
+        sys.exit(f"not found: {error.filename}")
