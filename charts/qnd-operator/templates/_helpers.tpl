@@ -1,0 +1,61 @@
+{{/* Releases named qnd and qnd-operator both give qnd-operator. */}}
+{{- define "qnd.name" -}}
+{{ .Release.Name | trimSuffix "-operator" }}-operator
+{{- end }}
+
+{{- define "qnd.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "qnd.labels" -}}
+{{ include "qnd.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root context and a key of .Values.images. */}}
+{{- define "qnd.image" -}}
+{{- $root := first . }}
+{{- $images := $root.Values.images }}
+{{- $image := get $images (last .) }}
+{{- with $images.registry }}{{ . }}/{{ end }}{{ $image.name }}:{{ coalesce $image.tag $images.tag $root.Chart.AppVersion }}
+{{- end }}
+
+{{- define "qnd.operatorRules" -}}
+- apiGroups: [tfqnd.dev]
+  resources: [tfqndjobs]
+  verbs: [get, list, watch, delete]
+- apiGroups: [tfqnd.dev]
+  resources: [tfqndjobs/status]
+  verbs: [patch, update]
+# Needed to set blockOwnerDeletion on what a job owns.
+- apiGroups: [tfqnd.dev]
+  resources: [tfqndjobs/finalizers]
+  verbs: [update]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [""]
+  resources: [pods/log]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, create, patch, delete]
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, create, patch, delete]
+- apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+  resources: [podgroups]
+  verbs: [get, create, patch, delete]
+# No delete: a job's output outlives it.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get, create, patch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, list]
+{{- end }}

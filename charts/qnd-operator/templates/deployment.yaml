@@ -1,0 +1,86 @@
+{{- $operator := .Values.operator }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "qnd.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "qnd.labels" . | nindent 4 }}
+spec:
+  # The operator has no leader election, so two must never run at once.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "qnd.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "qnd.labels" . | fromYaml) $operator.podLabels | toYaml | nindent 8 }}
+      {{- with $operator.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "qnd.name" . }}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      {{- with .Values.images.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- range $key, $value := pick $operator "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with $value }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "qnd.image" (list . "operator") | quote }}
+          imagePullPolicy: {{ .Values.images.pullPolicy }}
+          args:
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            - --trainer-image={{ include "qnd.image" (list . "trainer") }}
+            - --trainer-gpu-image={{ include "qnd.image" (list . "trainerGpu") }}
+            {{- range .Values.images.pullSecrets }}
+            - --image-pull-secret={{ . }}
+            {{- end }}
+            - --image-pull-policy={{ .Values.images.pullPolicy }}
+            - --gpu-resource={{ .Values.jobs.gpuResource }}
+            - --default-cpu-request={{ .Values.jobs.defaultRequests.cpu }}
+            - --default-memory-request={{ .Values.jobs.defaultRequests.memory }}
+            - --qps={{ $operator.qps }}
+            - --log-level={{ $operator.logLevel }}
+            - --port={{ $operator.port }}
+          ports:
+            - name: http
+              containerPort: {{ $operator.port }}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{- toYaml $operator.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: tmp
+          emptyDir: {}
