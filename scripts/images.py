@@ -90,11 +90,10 @@ def build(image: Image, *, builder: str) -> None:
     run(builder, "build", *options, ".")
 
 
-def export(image: Image) -> Path:
+def export(image: Image, *, wanted: str) -> Path:
     """Build into an OCI folder, unless it is up to date. Old layers there are not written again."""
     layout = CACHE / "images" / image.name.replace("/", "_").replace(":", "_")
     stamp = layout / "fingerprint"
-    wanted = fingerprint(image)
     if not stamp.exists() or stamp.read_text() != wanted:
         build(image, builder="buildah")
         layout.mkdir(parents=True, exist_ok=True)
@@ -196,15 +195,17 @@ def main() -> None:
         if base == BOOTSTRAPPED_BASE:
             bootstrap_base()
         for image in images:
+            # Taken first, so that an edit during the build counts as a change next time.
+            inputs = fingerprint(image)
             if arguments.local:
-                load_local(image, export(image))
+                load_local(image, export(image, wanted=inputs))
             else:
                 build(image, builder=builder)
             if arguments.push:
                 run(builder, "push", image.name)
             if arguments.kind:
                 load_kind(image, builder=builder, cluster=arguments.kind)
-            print(image.name, fingerprint(image), flush=True)
+            print(image.name, inputs, flush=True)
 
 
 if __name__ == "__main__":
