@@ -1,0 +1,261 @@
+"""A cluster with the chart installed, and a namespace in it, as tests drive them: by kubectl."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
+CHART = ROOT / "charts" / "qnd-operator"
+CLUSTER_SCRIPT = ROOT / "scripts" / "cluster.sh"
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qnd" / "tools" / "bin"
+RELEASE = "qnd"
+OPERATOR = "deployment/qnd-operator"
+OPERATOR_NAMESPACE = "qnd-system"
+# Generous, since TensorFlow may be hogging the cores; a passing test never waits it out.
+TIMEOUT = 120
+
+
+class CommandError(Exception):
+    """A program failed. The message holds what it printed."""
+
+
+def environment():
+    return {**os.environ, "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
+
+
+def run(*command, env=None, stdin=None, check=True, timeout=600):
+    """The program's standard output. With check=False, its errors too, whatever its exit code."""
+    words = [str(word) for word in command]
+    result = subprocess.run(
+        words,
+        env=env or environment(),
+        input=stdin or "",
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout,
+    )
+    if check and result.returncode:
+        raise CommandError(f"{' '.join(words)}\n{result.stdout}{result.stderr}")
+    return result.stdout if check else result.stdout + result.stderr
+
+
+def wait_until(condition, what, *, timeout=TIMEOUT):
+    """Poll until the condition returns something true, and return that."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.25)
+    return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    kubeconfig: str
+    provider: str  # "local" (scripts/cluster.sh), "kind" or "given"
+    busybox_image: str
+    trainer_image: str
+    values: dict  # what the chart was installed with
+
+    @property
+    def env(self):
+        """The environment in which a program reaches this cluster and no other."""
+        env = {**environment(), "KUBECONFIG": self.kubeconfig}
+        if self.provider == "local":
+            env = {name: value for name, value in env.items() if "_proxy" not in name.lower()}
+        return {name: value for name, value in env.items() if not name.startswith("HELM_KUBE")}
+
+    @property
+    def system(self):
+        """The operator's namespace."""
+        return Namespace(self, OPERATOR_NAMESPACE)
+
+    def kubectl(self, *arguments, **options):
+        return run("kubectl", *arguments, env=self.env, **options)
+
+    def helm(self, *arguments, **options):
+        return run("helm", *arguments, env=self.env, **options)
+
+    def install_chart(self, *arguments):
+        """Install or upgrade. `arguments` go to helm; a call without any undoes them."""
+        command = ["upgrade", "--install", RELEASE, CHART, "--namespace", OPERATOR_NAMESPACE]
+        command += ["--create-namespace", "--reset-values", "--values=-"]
+        self.helm(*command, *arguments, stdin=json.dumps(self.values))
+        self.wait_for_operator()
+
+    def uninstall_chart(self):
+        self.helm("uninstall", RELEASE, "--namespace", OPERATOR_NAMESPACE)
+        wait_until(lambda: not self.system.list("pods"), "the operator to end")
+
+    def wait_for_operator(self):
+        try:
+            self.system.kubectl("rollout", "status", OPERATOR, f"--timeout={TIMEOUT}s")
+        except CommandError as error:
+            raise CommandError(f"{error}\n{self.system.describe()}") from None
+
+    def operator_log(self, *arguments):
+        return self.system.kubectl("logs", OPERATOR, *arguments, check=False)
+
+    def operator_get(self, path):
+        """Fetch /metrics, /healthz or /readyz."""
+        (pod,) = self.system.list("pods")
+        name = pod["metadata"]["name"]
+        url = f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{name}:8080/proxy{path}"
+        return self.kubectl("get", "--raw", url)
+
+    @contextlib.contextmanager
+    def operator_stopped(self):
+        """For exclusive tests."""
+        self.system.kubectl("scale", OPERATOR, "--replicas=0")
+        try:
+            wait_until(lambda: not self.system.list("pods"), "the operator to end")
+            yield
+        finally:
+            self.system.kubectl("scale", OPERATOR, "--replicas=1")
+            self.wait_for_operator()
+
+    @contextlib.contextmanager
+    def api_server_stopped(self):
+        """For exclusive tests on the Docker-free cluster."""
+        assert self.provider == "local", "only scripts/cluster.sh can stop its API server"
+        run(CLUSTER_SCRIPT, "stop-api")
+        try:
+            yield
+        finally:
+            run(CLUSTER_SCRIPT, "start-api")
+
+
+@dataclass(frozen=True)
+class Namespace:
+    cluster: Cluster
+    name: str
+
+    def kubectl(self, *arguments, **options):
+        return self.cluster.kubectl("--namespace", self.name, *arguments, **options)
+
+    def apply(self, manifest, *arguments):
+        """Apply a dict, YAML text or a Path."""
+        if isinstance(manifest, Path):
+            manifest = manifest.read_text()
+        text = manifest if isinstance(manifest, str) else json.dumps(manifest)
+        return self.kubectl("apply", "--filename=-", *arguments, stdin=text)
+
+    def apply_job(self, name, **spec):
+        job = {"apiVersion": "tfqnd.dev/v1", "kind": "TFQndJob", "metadata": {"name": name}}
+        return self.apply({**job, "spec": spec})
+
+    def apply_shell_job(self, name, script, **spec):
+        """A job whose tasks run a busybox script, with no flags and no output claim."""
+        defaults = {
+            "image": self.cluster.busybox_image,
+            "command": ["sh", "-c", script],
+            "injectFlags": False,
+            "output": {"ephemeral": True},
+        }
+        return self.apply_job(name, **defaults | spec)
+
+    def patch(self, kind, name, patch):
+        self.kubectl("patch", kind, name, "--type=merge", "--patch", json.dumps(patch))
+
+    def get(self, kind, name):
+        """The object, or None."""
+        text = self.kubectl("get", kind, name, "--ignore-not-found", "--output=json")
+        return json.loads(text) if text else None
+
+    def list(self, kind, selector=""):
+        text = self.kubectl("get", kind, f"--selector={selector}", "--output=json")
+        return json.loads(text)["items"]
+
+    def pods(self, job):
+        """The job's pods by name."""
+        return {pod["metadata"]["name"]: pod for pod in self.list("pods", f"tfqnd.dev/job={job}")}
+
+    def status(self, job):
+        return (self.get("qnd", job) or {}).get("status", {})
+
+    def logs(self, pod, *arguments):
+        return self.kubectl("logs", pod, *arguments)
+
+    def wait_for_job(self, job, phase, *, timeout=TIMEOUT):
+        """The job's status once it is in the phase. Fails at once if the job ends otherwise."""
+
+        def reached():
+            status = self.status(job)
+            if status.get("phase") == phase:
+                return status
+            assert status.get("phase") not in ("Succeeded", "Failed"), f"{job} ended: {status}"
+            return None
+
+        return wait_until(reached, f"job {job} to be {phase}", timeout=timeout)
+
+    def wait_for_pod(self, pod, phase, *, timeout=TIMEOUT):
+        def reached():
+            found = self.get("pod", pod)
+            return found if found and found["status"].get("phase") == phase else None
+
+        return wait_until(reached, f"pod {pod} to be {phase}", timeout=timeout)
+
+    @contextlib.contextmanager
+    def claim_mounted(self, claim):
+        """Yield the name of a busybox pod that has the claim at /volume, for exec and cp."""
+        name = f"mount-{claim}"
+        container = {
+            "name": "shell",
+            "image": self.cluster.busybox_image,
+            "command": ["sh", "-c", "trap exit TERM; sleep 3600 & wait"],
+            "volumeMounts": [{"name": "volume", "mountPath": "/volume"}],
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+        spec = {
+            "containers": [container],
+            "volumes": [{"name": "volume", "persistentVolumeClaim": {"claimName": claim}}],
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": 1000,
+                "fsGroup": 1000,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        }
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+        self.wait_for_pod(name, "Running")
+        yield name
+        self.kubectl("delete", "pod", name)
+
+    def create_claim(self, claim, folder=None):
+        """Make a claim of the default class, holding a copy of the folder's files."""
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+        kind = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+        self.apply({**kind, "metadata": {"name": claim}, "spec": spec})
+        if folder is not None:
+            with self.claim_mounted(claim) as pod:
+                for path in sorted(folder.iterdir()):
+                    self.kubectl("cp", path, f"{pod}:/volume/{path.name}")
+
+    def download_claim(self, claim, folder):
+        with self.claim_mounted(claim) as pod:
+            self.kubectl("cp", f"{pod}:/volume", folder)
+
+    def describe(self):
+        """What someone who debugs a failed test would ask for first."""
+        parts = [
+            self.kubectl("get", "pods,persistentvolumeclaims", "--output=wide", check=False),
+            self.kubectl("events", check=False),
+        ]
+        with contextlib.suppress(CommandError):
+            for pod in self.list("pods"):
+                name = pod["metadata"]["name"]
+                log = self.kubectl("logs", name, "--all-containers", "--tail=40", check=False)
+                parts.append(f"log of {name}:\n{log}")
+            for job in self.list("qnd"):
+                parts.append(yaml.safe_dump({job["metadata"]["name"]: job.get("status")}))
+        return "\n".join(parts)
