@@ -1,0 +1,83 @@
+"""How a command ends: one message, an exit code, and the result file, on every way out."""
+
+import dataclasses
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+from qnd import logs, signals
+from qnd.errors import QndError
+from qnd_api import variables
+from qnd_api.result import Result
+
+_result = Result()
+
+
+def record(**fields: Any) -> None:
+    """Update what the task will report as its result."""
+    global _result
+    _result = dataclasses.replace(_result, **fields)
+
+
+def fail(error: QndError) -> NoReturn:
+    print(f"qnd: error: {error}", file=sys.stderr, flush=True)
+    _write_result(str(error))
+    raise SystemExit(error.exit_code) from None
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Run a command's body. The user's own exceptions keep their tracebacks."""
+    try:
+        with signals.handled_by(signals.stop_now):
+            yield
+    except QndError as error:
+        fail(error)
+    except signals.Stopped as stop:
+        logs.say(f"stopped by {stop.signal_name}")
+        _write_result(None)
+        raise
+    except SystemExit as exit_:
+        # Without a message, an error that `fail` wrote on the way here must stay.
+        _write_result(exit_.code if isinstance(exit_.code, str) else _result.error)
+        raise
+    except BaseException as error:
+        _write_result(_describe(error))
+        raise
+    _write_result(None)
+
+
+def cover_start_up() -> None:
+    """Cover the part of the user's script that runs outside a command."""
+    if os.getpid() == 1 and threading.current_thread() is threading.main_thread():
+        # The kernel drops a signal for which a container's first process has no handler.
+        signal.signal(signal.SIGTERM, signals.stop_now)
+    if os.environ.get(variables.RESULT_FILE):
+        print_traceback = sys.excepthook
+
+        def hook(
+            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        ) -> None:
+            print_traceback(kind, error, traceback)
+            _write_result(_describe(error))
+
+        sys.excepthook = hook
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _write_result(error: str | None) -> None:
+    record(error=error)
+    if path := os.environ.get(variables.RESULT_FILE):
+        try:
+            Path(path).write_text(_result.encode())
+        except OSError as cause:
+            logs.warn(f"cannot write the result to {path}: {cause.strerror}")

@@ -1,0 +1,1 @@
+"""The engine for graph model functions, on `tf.compat.v1` sessions."""

@@ -1,0 +1,88 @@
+"""Takes training steps in one session."""
+
+from contextlib import ExitStack, closing
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.engine import Steps
+from qnd.errors import UserError
+from qnd.graph.model import Model
+
+v1 = tf.compat.v1
+
+
+class SessionTraining:
+    """All of `Training` for a task that is alone, and the steps themselves for one with ps."""
+
+    def __init__(self, model: Model, target: str, session_config: Any, device: str = "") -> None:
+        self._model = model
+        self._stack = ExitStack()
+        self._until: int | None = None
+        self._has_read = False
+        with model.graph.as_default(), v1.device(device):
+            train_op = tf.group(model.spec.train_op, *model.updates)
+            with tf.control_dependencies([train_op]), v1.colocate_with(model.global_step):
+                step_after = model.global_step.read_value()
+            self._fetches = [step_after, model.loss, model.batch_size]
+            summary = v1.summary.merge_all()
+            self._summary = tf.constant(b"") if summary is None else summary
+            self._init = v1.global_variables_initializer()
+        self._session = self._stack.enter_context(
+            closing(v1.Session(target, model.graph, session_config))
+        )
+
+    def start(self, checkpoint: str | None, until: int | None) -> int:
+        if checkpoint:
+            self._model.restore(self._session, checkpoint)
+        else:
+            self._session.run(self._init)
+        return self.join(until)
+
+    def join(self, until: int | None) -> int:
+        """Get ready to train a model whose variables have their values."""
+        self._until = until
+        self._check_input = self._stack.enter_context(self._model.reading(self._session))
+        self._step = self._session.make_callable(self._fetches)
+        self._summarized_step = self._session.make_callable([*self._fetches, self._summary])
+        return self.global_step()
+
+    def global_step(self) -> int:
+        return int(self._session.run(self._model.global_step))
+
+    def run(self, steps: int, *, summarize: bool) -> Steps:
+        taken = examples = 0
+        step, loss, finished = 0, None, False
+        summary: list[bytes] = []
+        while taken < steps:
+            call = self._summarized_step if summarize and taken == steps - 1 else self._step
+            try:
+                step, loss, size, *summary = call()
+            except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
+                self._check_input()
+                if not self._has_read:
+                    raise UserError("this task's training input holds no examples") from None
+                step, finished = self.global_step(), True
+                break
+            self._has_read = True
+            taken += 1
+            examples += int(size)
+            if self._until is not None and step >= self._until:
+                break
+        return Steps(
+            global_step=int(step),
+            taken=taken,
+            examples=examples,
+            loss=None if loss is None else float(loss),
+            summary=summary[0] if summary else None,
+            finished=finished,
+        )
+
+    def halt(self) -> int:
+        return self.global_step()
+
+    def save(self, checkpoint: str) -> None:
+        self._model.save(self._session, checkpoint)
+
+    def close(self) -> None:
+        self._stack.close()

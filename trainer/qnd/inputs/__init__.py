@@ -1,0 +1,1 @@
+"""Input functions of every style, as one stream of batches."""

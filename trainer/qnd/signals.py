@@ -1,0 +1,62 @@
+"""SIGTERM and SIGINT: at once while there is nothing to lose, between steps otherwise."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from qnd_api import exit_codes
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stopped(SystemExit):
+    """The task was told to stop. Uncaught, it ends the process with the signal's exit code."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(exit_codes.SIGNAL_BASE + number)
+        self.signal_name = signal.Signals(number).name
+
+
+class StopRequest:
+    """A stop signal that is held back until the work can end cleanly."""
+
+    def __init__(self) -> None:
+        self._number: int | None = None
+
+    def __bool__(self) -> bool:
+        return self._number is not None
+
+    def note(self, number: int, frame: FrameType | None) -> None:
+        if self._number == number == signal.SIGINT:
+            raise Stopped(number)  # Whoever presses Ctrl-C twice does not want to wait.
+        self._number = number
+
+    def honour(self) -> None:
+        if self._number is not None:
+            raise Stopped(self._number)
+
+
+def stop_now(number: int, frame: FrameType | None) -> None:
+    raise Stopped(number)
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    # Python lets only the main thread handle signals.
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextmanager
+def deferred() -> Iterator[StopRequest]:
+    request = StopRequest()
+    with handled_by(request.note):
+        yield request
+    request.honour()
