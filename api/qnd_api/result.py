@@ -37,13 +37,13 @@ class Result:
 
     @classmethod
     def decode(cls, text: str) -> "Result":
-        """Read a termination message. Plain text, as other programs write it, is the error."""
+        """Read a termination message. Of plain text, such as a log, the last line is the error."""
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError):
             fields = None
         if not isinstance(fields, dict):
-            return cls(error=text.strip()[:MAX_ERROR_LENGTH] or None)
+            return cls(error=text.strip().rpartition("\n")[2][:MAX_ERROR_LENGTH] or None)
         metrics, error = fields.get("metrics"), fields.get("error")
         return cls(
             step=as_step(fields.get("step")),

@@ -1,0 +1,37 @@
+"""The TFQndJob resource."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from qnd_api.model import Model
+from qnd_api.spec import JobSpec
+from qnd_api.status import JobStatus
+
+# Leaves room for `-evaluator-0` and `-tensorboard` in a DNS label.
+MAX_NAME_LENGTH = 50
+NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+
+class Metadata(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str = Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Job(Model):
+    """A TensorFlow program that trains on one or many pods."""
+
+    api_version: Literal["tfqnd.dev/v1"]
+    kind: Literal["TFQndJob"]
+    metadata: Metadata
+    spec: JobSpec
+    status: JobStatus = Field(default_factory=JobStatus)
+
+    def pod_name(self, task_name: str) -> str:
+        return f"{self.metadata.name}-{task_name}"

@@ -1,0 +1,125 @@
+"""Each task's command and environment, the same for pods and for local processes."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+
+from qnd_api import names, variables
+from qnd_api.job import Job
+from qnd_api.merging import merge
+from qnd_api.model import Json
+from qnd_api.quantities import parse_quantity
+from qnd_api.spec import JobSpec
+from qnd_api.tasks import Role, TaskId
+
+
+def escape(text: str) -> str:
+    """Protect text from the `$(VARIABLE)` expansion that a container's words undergo."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
+
+
+def expand(text: str, environment: Mapping[str, str]) -> str:
+    """Expand `$(VARIABLE)` and `$$` as the kubelet does."""
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)",
+        lambda match: "$" if match[1] is None else environment.get(match[1], match[0]),
+        text,
+    )
+
+
+def user_template(spec: JobSpec, role: Role) -> Json:
+    """All that the user said of a role's pods: the spec's fields, then both templates."""
+    tasks = spec.role(role)
+    container = {
+        "name": names.CONTAINER,
+        "image": spec.image,
+        "command": spec.command,
+        "args": spec.args,
+        "env": [variable.to_json() for variable in spec.env],
+        "envFrom": [source.to_json() for source in spec.env_from],
+        "resources": tasks.resources and tasks.resources.to_short_json(),
+    }
+    return merge(
+        {"spec": {"containers": [{field: value for field, value in container.items() if value}]}},
+        *(template.to_short_json() for template in (spec.template, tasks.template) if template),
+    )
+
+
+def trainer_container(pod: Json) -> Json:
+    containers: list[Json] = pod["spec"]["containers"]
+    return next(container for container in containers if container["name"] == names.CONTAINER)
+
+
+def flag_value(container: Json, flag: str) -> str | None:
+    """The value that the user gave a flag, also inside a shell's `-c` text."""
+    words = [*container.get("command", []), *container.get("args", [])]
+    values = re.findall(rf"(?:^|[\0\s])--{flag}(?:[=\0]([^\0]*)|\s+(\S*))", "\0".join(words))
+    return "".join(values[-1]) if values else None
+
+
+class Launcher:
+    """Completes the user's container for each task of the job's current attempt."""
+
+    def __init__(self, job: Job, *, address_of: Callable[[TaskId], str], output_dir: str) -> None:
+        self._job = job
+        self._output_dir = output_dir
+        self._hosts: dict[Role, list[str]] = {}
+        for task in job.spec.training_tasks:
+            self._hosts.setdefault(task.role, []).append(address_of(task))
+
+    def complete(self, container: Json, task: TaskId, *, result_file: str) -> Json:
+        flags = self._flags(container, task) if self._job.spec.inject_flags else {}
+        args = container.get("args", []) + [
+            escape(f"--{flag}={value}")
+            for flag, value in flags.items()
+            if value is not None and flag_value(container, flag) is None
+        ]
+        own = container.get("env", [])
+        taken = {variable.get("name") for variable in own}
+        # Ours come first, so that the user's variables can refer to them.
+        env = [
+            {"name": name, "value": escape(value)}
+            for name, value in self._variables(task, result_file).items()
+            if name not in taken
+        ]
+        return container | {"args": args, "env": env + own}
+
+    def _flags(self, container: Json, task: TaskId) -> dict[str, object]:
+        flags: dict[str, object] = {}
+        if len(self._job.spec.tasks) > 1:
+            flags = {
+                flag: ",".join(self._hosts[role])
+                for flag, role in _HOST_FLAGS.items()
+                if role in self._hosts
+            }
+            flags |= {"task_type": task.role, "task_index": task.number}
+        cpu_limit = container.get("resources", {}).get("limits", {}).get("cpu")
+        cores = None if cpu_limit is None else math.ceil(parse_quantity(cpu_limit))
+        return flags | {"output_dir": self._output_dir, "num_cores": cores}
+
+    def _variables(self, task: TaskId, result_file: str) -> dict[str, str]:
+        job, spec = self._job, self._job.spec
+        found = {
+            variables.RESULT_FILE: result_file,
+            variables.ATTEMPT_ID: f"{job.metadata.uid}-{job.status.attempt}",
+        }
+        if len(spec.tasks) > 1:
+            config = {
+                "cluster": {_tensorflow_name(role): hosts for role, hosts in self._hosts.items()},
+                "task": {"type": _tensorflow_name(task.role), "index": task.number},
+            }
+            found[variables.TF_CONFIG] = json.dumps(config, separators=(",", ":"))
+        if spec.evaluator.replicas:
+            found[variables.HAS_EVALUATOR] = "1"
+        if gpus := spec.role(task.role).gpus:
+            found[variables.GPUS] = str(gpus)
+        return found
+
+
+_HOST_FLAGS = {"master_host": Role.MASTER, "ps_hosts": Role.PS, "worker_hosts": Role.WORKER}
+
+
+def _tensorflow_name(role: Role) -> str:
+    # TensorFlow 2 refuses a task type named "master".
+    return "chief" if role == Role.MASTER else role.value

@@ -1,0 +1,29 @@
+"""The names under which jobs and their parts appear in Kubernetes."""
+
+GROUP = "tfqnd.dev"
+VERSION = "v1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TFQndJob"
+PLURAL = "tfqndjobs"
+
+JOB_LABEL = f"{GROUP}/job"
+ROLE_LABEL = f"{GROUP}/role"
+INDEX_LABEL = f"{GROUP}/index"
+ATTEMPT_LABEL = f"{GROUP}/attempt"
+LEADER_LABEL = f"{GROUP}/leader"
+
+CONTAINER = "trainer"
+TASK_PORT = 2222
+TENSORBOARD_PORT = 6006
+OUTPUT_PATH = "/output"
+CODE_PATH = "/workspace"
+# The key in `spec.code`'s ConfigMap that holds a packed folder.
+CODE_ARCHIVE = "code.tar.gz"
+
+
+def output_claim(job: str) -> str:
+    return f"{job}-output"
+
+
+def tensorboard(job: str) -> str:
+    return f"{job}-tensorboard"

@@ -1,0 +1,40 @@
+"""Decides what happens next to a job. It has no I/O and no memory but the job's status.
+
+A runtime must store `Plan.status` before it acts on the rest of the plan, and must be sure of a
+task's absence before it leaves that task out.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from qnd_api.job import Job
+from qnd_api.planner import endings, recovery, reporting, starting
+from qnd_api.planner.draft import Draft, Plan
+from qnd_api.tasks import Cause, TaskState
+
+__all__ = ["Plan", "plan"]
+
+
+def plan(
+    job: Job, tasks: Iterable[TaskState], now: datetime, *, obstacle: Cause | None = None
+) -> Plan:
+    """`obstacle` is why the runtime could not start tasks when it last tried."""
+    draft = Draft(job, tasks, now)
+    if not draft.status.ended:
+        _advance(draft, obstacle)
+    if draft.status.ended:
+        endings.clean_up(draft)
+    reporting.summarize(draft)
+    return draft.to_plan()
+
+
+def _advance(draft: Draft, obstacle: Cause | None) -> None:
+    starting.record_tasks(draft)
+    reporting.record_progress(draft)
+    if endings.succeed_if_done(draft) or endings.fail_if_past_deadline(draft):
+        return
+    recovery.handle_incident(draft)
+    incident = draft.ledger.incident
+    if not draft.status.ended and not (incident and incident.stops_all):
+        starting.start_tasks(draft, obstacle)
+        endings.fail_if_pending_too_long(draft)

@@ -1,0 +1,89 @@
+"""Finds the tasks that were lost, and which loss caused the others."""
+
+import signal
+from collections.abc import Iterable
+from datetime import datetime
+
+from qnd_api import exit_codes
+from qnd_api.planner.draft import Draft
+from qnd_api.status import Loss
+from qnd_api.tasks import Cause, TaskState
+
+OUT_OF_MEMORY = "OOMKilled"
+KILLED = "Killed"
+TRANSIENT = "TransientError"
+ERROR = "Error"
+
+_DELETED = Cause("Deleted", "was deleted")
+_NODE_LOST = Cause("NodeLost", "was on a node that stopped answering")
+
+
+def find_losses(draft: Draft) -> list[Loss]:
+    current = draft.current()
+    finished, told = set(draft.ledger.finished), set(draft.ledger.stopped)
+    losses = (
+        _loss_of(draft, name, current.get(name), told=name in told)
+        for name in draft.ledger.created
+        if name not in finished
+    )
+    return [loss for loss in losses if loss]
+
+
+def first_cause(losses: Iterable[Loss]) -> Loss:
+    return min(losses, key=_rank)
+
+
+def _rank(loss: Loss) -> tuple[int, datetime, int]:
+    if loss.exit_code is None:
+        return 0, loss.time, 0
+    if loss.reason == TRANSIENT:
+        return 2, loss.time, 0
+    # Pods report whole seconds. In a tie, blame the exit that losing a peer cannot explain:
+    # programs raise then, and TensorFlow's coordination service aborts.
+    aborted = loss.exit_code == exit_codes.SIGNAL_BASE + signal.SIGABRT
+    return 1, loss.time, 3 if aborted else (OUT_OF_MEMORY, KILLED, ERROR).index(loss.reason)
+
+
+def _loss_of(draft: Draft, name: str, task: TaskState | None, *, told: bool) -> Loss | None:
+    if disruption := _disruption_of(draft, task, told=told):
+        message = f"{name} {disruption.message}"
+        return Loss(task=name, reason=disruption.reason, message=message, time=draft.now)
+    if task is None or not task.exit_code or (told and not _failed_by_itself(draft, task)):
+        return None
+    reason, message = _describe_exit(task, task.exit_code)
+    return Loss(
+        task=name,
+        reason=reason,
+        message=f"{name} {message}",
+        time=task.exited_at or draft.now,
+        exit_code=task.exit_code,
+    )
+
+
+def _disruption_of(draft: Draft, task: TaskState | None, *, told: bool) -> Cause | None:
+    if task and task.disruption:
+        return task.disruption
+    if task and not task.exited and draft.is_on_lost_node(task):
+        return _NODE_LOST
+    return _DELETED if not told and (task is None or task.stopping) else None
+
+
+def _failed_by_itself(draft: Draft, task: TaskState) -> bool:
+    """Whether a task that was told to stop had in fact failed before the word reached it."""
+    blame = draft.ledger.incident and draft.ledger.incident.blame
+    if not blame or task.exit_code == exit_codes.TERMINATED:
+        return False
+    # The trainer answers a stop with 143, so an error that it reports is its own.
+    reported = task.result.step is not None and task.result.error is not None
+    return reported or (task.exited_at is not None and task.exited_at <= blame.time)
+
+
+def _describe_exit(task: TaskState, code: int) -> Cause:
+    if task.out_of_memory:
+        advice = "raise its memory limit or lower --batch_size"
+        return Cause(OUT_OF_MEMORY, f"ran out of memory: {advice}")
+    if code != exit_codes.TRANSIENT and exit_codes.is_transient(code):
+        return Cause(KILLED, f"was killed by signal {code - exit_codes.SIGNAL_BASE}")
+    detail = f": {task.result.error}" if task.result.error else ""
+    reason = TRANSIENT if code == exit_codes.TRANSIENT else ERROR
+    return Cause(reason, f"exited with code {code}{detail}")

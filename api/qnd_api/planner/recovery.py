@@ -1,0 +1,165 @@
+"""Takes an incident from its first sign to a replaced task, a new attempt or a failed job."""
+
+from datetime import timedelta
+
+from qnd_api.planner import blame, endings
+from qnd_api.planner.draft import Draft
+from qnd_api.status import Failure, Incident, Loss, Phase
+from qnd_api.tasks import Cause, Role
+
+# How long an exit that a lost peer could explain waits for news of that peer.
+PEER_NEWS_DELAY = timedelta(seconds=5)
+MAX_BACKOFF_SECONDS = 300
+# Keeps a node that turns pods away from driving a hot loop.
+REJECTION_DELAY = timedelta(seconds=5)
+
+_EDITED = Cause("SpecChanged", "the spec changed")
+_SUSPENDING = Cause("Suspending", "saving and stopping, to suspend")
+
+
+def handle_incident(draft: Draft) -> None:
+    incident = _update_incident(draft)
+    if incident is None:
+        return
+    verdict = _verdict(draft, incident.blame) if incident.blame else None
+    planned = _planned_stop(draft)
+    if verdict or planned or not all(_is_replaceable(draft, name) for name in incident.lost):
+        incident.stops_all = True
+
+    if not incident.stops_all:
+        _replace_lost_tasks(draft, incident)
+    elif not _wind_down(draft, incident, failing=verdict is not None):
+        _describe_wind_down(draft, incident, verdict, planned)
+    else:
+        _count(draft, incident, recovers=verdict is None)
+        if verdict:
+            endings.end(draft, Phase.FAILED, *verdict)
+        else:
+            _begin_next_attempt(draft, incident)
+
+
+def _update_incident(draft: Draft) -> Incident | None:
+    ledger = draft.ledger
+    incident = ledger.incident
+    if incident and incident.blame is None:
+        # In a planned restart every task is about to end, and none is to blame for it.
+        return incident
+    losses = blame.find_losses(draft)
+    if draft.spec.leader.name in ledger.finished:
+        # Training is over, so only the evaluator still matters.
+        losses = [loss for loss in losses if loss.task.startswith(Role.EVALUATOR)]
+    if incident is None and (losses or _planned_stop(draft)):
+        incident = ledger.incident = Incident(since=draft.now)
+    if incident and losses:
+        incident.blame = blame.first_cause([incident.blame, *losses] if incident.blame else losses)
+        incident.lost = sorted({*incident.lost, *(loss.task for loss in losses)})
+        ledger.stopped = sorted({*ledger.stopped, *incident.lost})
+    return incident
+
+
+def _planned_stop(draft: Draft) -> Cause | None:
+    if draft.spec.suspend and draft.ledger.created:
+        return _SUSPENDING
+    return _EDITED if draft.ledger.revision != draft.spec.revision else None
+
+
+def _verdict(draft: Draft, loss: Loss) -> Cause | None:
+    """Why the job fails on this loss, or None if it recovers."""
+    policy = draft.policy
+    if policy.restart_policy == "Never":
+        return Cause(loss.reason, loss.message)
+    if loss.exit_code is None:
+        return None
+    if loss.reason in (blame.ERROR, blame.OUT_OF_MEMORY) and policy.restart_policy != "OnFailure":
+        return Cause(loss.reason, loss.message)
+    if draft.status.failures >= policy.backoff_limit:
+        message = f"more failures than backoffLimit ({policy.backoff_limit}); {loss.message}"
+        return Cause("BackoffLimitExceeded", message)
+    return None
+
+
+def _is_replaceable(draft: Draft, name: str) -> bool:
+    if name.startswith(Role.EVALUATOR):
+        return True
+    spec = draft.spec
+    # Kueue keeps a lost pod until its replacement exists, and the replacement needs its name.
+    if spec.scheduling.gang == "Kueue":
+        return False
+    return name.startswith(Role.WORKER) and name != spec.leader.name and spec.ps.replicas > 0
+
+
+def _replace_lost_tasks(draft: Draft, incident: Incident) -> None:
+    assert incident.blame is not None
+    may_be_symptom = incident.blame.reason in (blame.TRANSIENT, blame.ERROR)
+    if may_be_symptom and not draft.has_passed(incident.since + PEER_NEWS_DELAY):
+        return
+    _count(draft, incident, recovers=True)
+    ledger, lost = draft.ledger, set(incident.lost)
+    ledger.replaced += [task.uid for name, task in draft.current().items() if name in lost]
+    ledger.created = [name for name in ledger.created if name not in lost]
+    ledger.stopped = [name for name in ledger.stopped if name not in lost]
+
+
+def _wind_down(draft: Draft, incident: Incident, *, failing: bool) -> bool:
+    """Stop the attempt's tasks, and say whether the blame can be closed."""
+    # Tasks that have exited stay for now: the job may yet fail, and their logs say why.
+    live = [task for task in draft.current().values() if not task.exited]
+    if failing and draft.policy.clean_pod_policy == "None":
+        return not live or draft.has_passed(incident.since + PEER_NEWS_DELAY)
+    draft.stop_leader_first(live)
+    return all(draft.is_on_lost_node(task) for task in live)
+
+
+def _describe_wind_down(
+    draft: Draft, incident: Incident, verdict: Cause | None, planned: Cause | None
+) -> None:
+    if verdict:
+        draft.set_phase(draft.status.phase, "Failing", verdict.message)
+    elif planned == _SUSPENDING:
+        draft.set_phase(draft.status.phase, *_SUSPENDING)
+    elif incident.blame:
+        draft.set_phase(Phase.RESTARTING, incident.blame.reason, incident.blame.message)
+    else:
+        draft.set_phase(Phase.RESTARTING, _EDITED.reason, "saving and stopping, to restart")
+
+
+def _count(draft: Draft, incident: Incident, *, recovers: bool) -> None:
+    status, ledger, loss = draft.status, draft.ledger, incident.blame
+    ledger.incident = None
+    if loss is None:
+        return
+    status.restarts += recovers
+    ledger.restart_cause = loss.message
+    if loss.exit_code is None:
+        status.disruptions += 1
+        task = draft.current().get(loss.task)
+        if task and task.exited and not task.started:
+            ledger.not_before = draft.now + REJECTION_DELAY
+    else:
+        status.failures += 1
+        backoff = min(2 ** min(status.failures - 1, 16), MAX_BACKOFF_SECONDS)
+        ledger.not_before = incident.since + timedelta(seconds=backoff)
+    if loss.exit_code is not None or not recovers:
+        status.last_failure = Failure(
+            pod=draft.job.pod_name(loss.task),
+            reason=loss.reason,
+            message=loss.message,
+            exit_code=loss.exit_code,
+            time=loss.time,
+        )
+
+
+def _begin_next_attempt(draft: Draft, incident: Incident) -> None:
+    ledger = draft.ledger
+    edited = ledger.revision != draft.spec.revision
+    if edited:
+        # The edit may be the cure, so it need not sit out a back-off.
+        ledger.not_before = None
+    if incident.blame is None:
+        ledger.restart_cause = _EDITED.message if edited else None
+    draft.status.attempt += 1
+    ledger.revision = draft.spec.revision
+    ledger.created, ledger.finished, ledger.stopped, ledger.replaced = [], [], [], []
+    ledger.leader_node = None
+    if not draft.spec.suspend:
+        draft.status.phase = Phase.RESTARTING

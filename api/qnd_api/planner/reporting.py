@@ -1,0 +1,95 @@
+"""The parts of a job's status that only inform: progress, counts and conditions."""
+
+from qnd_api.planner.draft import Draft
+from qnd_api.progress import ProgressLine
+from qnd_api.result import Result
+from qnd_api.status import Condition, Phase, Progress, RoleCounts
+from qnd_api.tasks import Role
+
+_CONDITIONS = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
+
+
+def record_progress(draft: Draft) -> None:
+    status = draft.status
+    for task in draft.current().values():
+        if task.leads:
+            _record_report(draft, task.result if task.result.step is not None else task.progress)
+        if task.id.role == Role.EVALUATOR or (task.leads and not draft.spec.evaluator.replicas):
+            if task.result.metrics:
+                status.metrics, status.metrics_step = dict(task.result.metrics), task.result.step
+            elif task.evaluation:
+                status.metrics = dict(task.evaluation.metrics)
+                status.metrics_step = task.evaluation.step
+
+
+def _record_report(draft: Draft, report: ProgressLine | Result | None) -> None:
+    if report is None or report.step is None:
+        return
+    status = draft.status
+    old = status.progress or Progress(step=0)
+    rate = report.examples_per_second if isinstance(report, ProgressLine) else None
+    status.progress = Progress(
+        step=report.step,
+        steps=old.steps if report.steps is None else report.steps,
+        # As many digits as the progress line has, to keep the column narrow.
+        loss=old.loss if report.loss is None else float(f"{report.loss:.4g}"),
+        examples_per_second=old.examples_per_second if rate is None else rate,
+    )
+    if report.resumed_from is not None:
+        status.resumed_from_step = report.resumed_from
+    if report.checkpoint is not None:
+        if report.checkpoint > (status.checkpoint_step or 0):
+            status.failures = 0
+        status.checkpoint_step = report.checkpoint
+
+
+def summarize(draft: Draft) -> None:
+    draft.status.observed_generation = draft.job.metadata.generation
+    _count_tasks(draft)
+    _set_conditions(draft)
+
+
+def _count_tasks(draft: Draft) -> None:
+    current, finished = draft.current(), set(draft.ledger.finished)
+    roles: dict[str, RoleCounts] = {}
+    for task_id in draft.spec.tasks:
+        counts = roles.setdefault(task_id.role.value, RoleCounts())
+        counts.desired += 1
+        task = current.get(task_id.name)
+        if task_id.name in finished or (task and task.exit_code == 0 and not task.stopping):
+            counts.succeeded += 1
+        elif task and task.running:
+            counts.running += 1
+        elif task and not task.exited:
+            counts.pending += 1
+        elif task and not task.stopping:
+            counts.failed += 1
+    draft.status.roles = roles
+    running = sum(counts.running for counts in roles.values())
+    draft.status.ready = f"{running}/{len(draft.spec.tasks)}"
+
+
+def _set_conditions(draft: Draft) -> None:
+    status = draft.status
+    old = {condition.type: condition for condition in status.conditions}
+    status.conditions = []
+    for phase in _CONDITIONS:
+        holds = status.phase == phase
+        before = old.get(phase.value)
+        if before is None and not holds:
+            continue
+        unchanged = before is not None and (before.status == "True") == holds
+        status.conditions.append(
+            Condition(
+                type=phase.value,
+                status="True" if holds else "False",
+                reason=status.reason if holds else status.phase.value,
+                message=status.message if holds else "",
+                last_transition_time=(
+                    before.last_transition_time
+                    if before and unchanged
+                    else draft.now.replace(microsecond=0)
+                ),
+                observed_generation=status.observed_generation,
+            )
+        )

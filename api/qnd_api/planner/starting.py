@@ -1,0 +1,108 @@
+"""Keeps track of an attempt's tasks, starts the missing ones, and says what holds them up."""
+
+from qnd_api.planner.draft import Draft
+from qnd_api.status import Phase
+from qnd_api.tasks import Cause, Role, TaskState
+
+
+def record_tasks(draft: Draft) -> None:
+    status, ledger = draft.status, draft.ledger
+    if not ledger.revision or status.phase == Phase.SUSPENDED:
+        ledger.revision = draft.spec.revision
+    if status.start_time is None and not draft.spec.suspend:
+        status.start_time = draft.now
+
+    existing = {task.uid for task in draft.tasks}
+    ledger.replaced = [uid for uid in ledger.replaced if uid in existing]
+    current, told = draft.current(), set(ledger.stopped)
+    ledger.created = sorted({*ledger.created, *current})
+    finished = (
+        name
+        for name, task in current.items()
+        if task.exit_code == 0 and not (name in told or task.stopping or task.disruption)
+    )
+    ledger.finished = sorted({*ledger.finished, *finished})
+    for task in current.values():
+        if task.leads and task.node:
+            ledger.leader_node = task.node
+
+
+def start_tasks(draft: Draft, obstacle: Cause | None) -> None:
+    retired = [task for task in draft.tasks if draft.is_retired(task)]
+    draft.stop(retired)
+    ledger = draft.ledger
+    if draft.spec.suspend:
+        draft.status.start_time = ledger.not_before = ledger.restart_cause = None
+        draft.set_phase(Phase.SUSPENDED, "Suspended", "set spec.suspend to false to resume")
+        return
+
+    if ledger.not_before and draft.has_passed(ledger.not_before):
+        ledger.not_before = None
+    # A task of the new attempt must never meet one of the old.
+    old_attempt_remains = any(task.attempt != draft.status.attempt for task in retired)
+    if not (old_attempt_remains or ledger.not_before):
+        taken = {*ledger.created, *(task.name for task in retired)}
+        training_over = draft.spec.leader.name in ledger.finished
+        draft.start = [
+            task
+            for task in draft.spec.tasks
+            if task.name not in taken
+            # The evaluator may have to share the leader's disk, and so its node.
+            and (ledger.leader_node if task.role == Role.EVALUATOR else not training_over)
+        ]
+    _describe(draft, _held_by_lost_leader(draft, retired) or obstacle)
+
+
+def _held_by_lost_leader(draft: Draft, retired: list[TaskState]) -> Cause | None:
+    for task in retired:
+        if task.leads and not task.exited and draft.is_on_lost_node(task):
+            return Cause(
+                "LeaderOnLostNode",
+                f"{task.name} may still be writing on lost node {task.node}: waiting for"
+                " Kubernetes to remove it; delete the node if it is off for good",
+            )
+    return None
+
+
+def _describe(draft: Draft, obstacle: Cause | None) -> None:
+    status, ledger, current = draft.status, draft.ledger, draft.current()
+    up = {*ledger.finished, *(name for name, task in current.items() if task.running)}
+    down = [task.name for task in draft.spec.training_tasks if task.name not in up]
+    obstacle = obstacle or next(
+        (
+            Cause(task.obstacle.reason, f"{name}: {task.obstacle.message}")
+            for name, task in current.items()
+            if task.obstacle and name not in up
+        ),
+        None,
+    )
+    if len(up) >= len(draft.spec.tasks):
+        ledger.restart_cause = None
+    cause = ledger.incident.blame.message if ledger.incident and ledger.incident.blame else None
+    cause = cause or ledger.restart_cause
+
+    training_over = draft.spec.leader.name in ledger.finished
+    # A job that replaces one worker goes on training meanwhile.
+    if not down or training_over or status.phase == Phase.RUNNING:
+        ledger.has_run = True
+        if obstacle:
+            draft.set_phase(Phase.RUNNING, *obstacle)
+        elif cause:
+            draft.set_phase(Phase.RUNNING, "Replacing", f"{cause}; replacing it")
+        elif training_over:
+            draft.set_phase(Phase.RUNNING, "Evaluating", "waiting for the evaluator")
+        else:
+            step = status.resumed_from_step
+            draft.set_phase(Phase.RUNNING, "Training", f"resumed from step {step}" if step else "")
+        return
+
+    restarting = status.phase == Phase.RESTARTING and ledger.has_run
+    phase = Phase.RESTARTING if restarting else Phase.PENDING
+    if obstacle:
+        draft.set_phase(phase, *obstacle)
+    elif ledger.not_before:
+        draft.set_phase(
+            phase, "BackOff", f"{cause}; restarting at {ledger.not_before:%H:%M:%S} UTC"
+        )
+    else:
+        draft.set_phase(phase, "Starting", f"{cause}; restarting" if cause else "starting tasks")

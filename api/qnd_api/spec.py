@@ -1,0 +1,283 @@
+"""What a user asks for: a TFQndJob's `spec`.
+
+Each rule that spans fields stands twice, side by side: in CEL for the API server, and in Python
+for manifests that never meet one.
+"""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, StrictBool, model_validator
+
+from qnd_api import quantities
+from qnd_api.containers import EnvFrom, EnvVar, ObjectName, PodTemplate, Resources
+from qnd_api.model import Model, rules
+from qnd_api.tasks import Role, TaskId
+
+# One environment string may not pass 128 KiB, and TF_CONFIG lists every task.
+MAX_TASKS = 500
+MAX_SECONDS = 2**31 - 1
+DEFAULT_STORAGE = "10Gi"
+
+Seconds = Annotated[int, Field(strict=True, ge=1, le=MAX_SECONDS)]
+SubPath = Annotated[
+    str,
+    # Relative, and no part is `..`.
+    Field(max_length=1024, pattern=r"^((\.|\.?[^./][^/]*|\.\.[^/]+)(/+|$))+$"),
+]
+
+
+class Tasks(Model):
+    """The tasks of one role."""
+
+    replicas: int = Field(default=0, strict=True, ge=0, le=MAX_TASKS)
+    gpus: int = Field(default=0, strict=True, ge=0, le=1024)
+    """GPUs for each task."""
+    resources: Resources | None = None
+    template: PodTemplate | None = None
+    """Merged over the job's template."""
+
+
+class Master(Tasks):
+    """The task that trains, saves and evaluates. With 0 replicas, worker 0 leads."""
+
+    replicas: int = Field(default=1, strict=True, ge=0, le=1)
+
+
+class Evaluator(Tasks):
+    """A task that evaluates checkpoints in the master's place."""
+
+    replicas: int = Field(default=0, strict=True, ge=0, le=1)
+
+
+class DataMount(Model):
+    claim_name: ObjectName
+    mount_path: str = Field(max_length=1024, pattern=r"^/.+$")
+    sub_path: SubPath | None = None
+    read_only: StrictBool = True
+
+
+class Code(Model):
+    """A ConfigMap whose files, or whose code.tar.gz, become the working directory."""
+
+    config_map_name: ObjectName
+
+
+_ONE_OUTPUT = (
+    "set only one of storage (with storageClassName, accessModes), claimName, url, ephemeral"
+)
+_SUB_PATH = "subPath needs claimName"
+_FIXED_OUTPUT_FIELDS = ("storageClassName", "accessModes", "claimName", "subPath", "url")
+
+
+def _storage(of: str) -> str:
+    return f"quantity(has({of}.storage) ? {of}.storage : '{DEFAULT_STORAGE}')"
+
+
+class Output(Model):
+    """Where checkpoints and summaries go. By default a new 10Gi claim that outlives the job."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "[has(self.storage) || has(self.storageClassName) || has(self.accessModes),"
+                " has(self.claimName), has(self.url), self.ephemeral].filter(x, x).size() <= 1",
+                _ONE_OUTPUT,
+            ),
+            ("!has(self.subPath) || has(self.claimName)", _SUB_PATH),
+            (
+                " && ".join(f"self.?{name} == oldSelf.?{name}" for name in _FIXED_OUTPUT_FIELDS)
+                + " && self.ephemeral == oldSelf.ephemeral",
+                "output cannot change, except that storage may grow",
+            ),
+            (f"!{_storage('self')}.isLessThan({_storage('oldSelf')})", "storage cannot shrink"),
+        )
+    )
+
+    storage: str | None = Field(default=None, max_length=32, pattern=quantities.PATTERN)
+    """The size of the claim `<job>-output`."""
+    storage_class_name: ObjectName | None = None
+    access_modes: list[Literal["ReadWriteOnce", "ReadWriteMany"]] | None = Field(
+        default=None, min_length=1, max_length=2
+    )
+    claim_name: ObjectName | None = None
+    """A claim that exists already."""
+    sub_path: SubPath | None = None
+    url: str | None = Field(default=None, max_length=2048, pattern=r"^[a-z][a-z0-9+.-]*://.+$")
+    """A location that TensorFlow can write to, such as gs://bucket/folder."""
+    ephemeral: StrictBool = False
+    """Keep the output only as long as the leader's pod. A restart then begins at step 0."""
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> "Output":
+        new_claim = self.storage or self.storage_class_name or self.access_modes
+        if sum(map(bool, (new_claim, self.claim_name, self.url, self.ephemeral))) > 1:
+            raise ValueError(_ONE_OUTPUT)
+        if self.sub_path and not self.claim_name:
+            raise ValueError(_SUB_PATH)
+        return self
+
+    @property
+    def makes_claim(self) -> bool:
+        return not (self.claim_name or self.url or self.ephemeral)
+
+
+class TensorBoard(Model):
+    """A Deployment and a Service named `<job>-tensorboard` that show the output."""
+
+    enabled: StrictBool = False
+
+
+class RunPolicy(Model):
+    """How the job recovers and ends."""
+
+    restart_policy: Literal["OnTransientFailure", "OnFailure", "Never"] = "OnTransientFailure"
+    """OnTransientFailure recovers from signals and exit code 75, OnFailure from every exit."""
+    backoff_limit: int = Field(default=6, strict=True, ge=0, le=1_000_000)
+    """How many failures since the last checkpoint the job recovers from."""
+    clean_pod_policy: Literal["Running", "All", "None"] = "Running"
+    """Which pods are deleted when the job has ended."""
+    active_deadline_seconds: Seconds | None = None
+    """Fail this long after the job was started or last resumed."""
+    pending_timeout_seconds: Seconds | None = None
+    """Fail if the first start takes this long. Time in a queue does not count."""
+    ttl_seconds_after_finished: int | None = Field(default=None, strict=True, ge=0, le=MAX_SECONDS)
+    """Delete the job this long after it has ended."""
+
+
+_KUEUE_QUEUE = "gang: Kueue needs a queue"
+_QUEUE_GANG = "queue needs gang: Volcano or Kueue"
+
+
+class Scheduling(Model):
+    """Start all training tasks together or not at all."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("has(self.queue) || self.?gang.orValue('') != 'Kueue'", _KUEUE_QUEUE),
+            ("!has(self.queue) || self.?gang.orValue('') in ['Volcano', 'Kueue']", _QUEUE_GANG),
+        )
+    )
+
+    gang: Literal["Coscheduling", "Volcano", "Kueue"] | None = None
+    queue: ObjectName | None = None
+    priority_class_name: ObjectName | None = None
+
+    @model_validator(mode="after")
+    def _check_queue(self) -> "Scheduling":
+        if self.gang == "Kueue" and not self.queue:
+            raise ValueError(_KUEUE_QUEUE)
+        if self.queue and self.gang not in ("Volcano", "Kueue"):
+            raise ValueError(_QUEUE_GANG)
+        return self
+
+
+_PROGRAM = "set command, or an image that has its own"
+_LEADER = "master.replicas: 0 needs worker.replicas of at least 1"
+_TASK_LIMIT = f"the replicas of master, worker, ps and evaluator may add up to at most {MAX_TASKS}"
+_SHARED_OUTPUT = "evaluator and tensorboard cannot read an output that is ephemeral"
+_MOUNT_PATHS = (
+    "each mountPath in data must differ from the others, from /output and from /workspace"
+)
+
+
+class JobSpec(Model):
+    """The program to run, the tasks that run it, and their data."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("has(self.command) || has(self.image)", _PROGRAM),
+            ("self.master.replicas + self.worker.replicas > 0", _LEADER),
+            (
+                " + ".join(f"self.{role}.replicas" for role in Role) + f" <= {MAX_TASKS}",
+                _TASK_LIMIT,
+            ),
+            (
+                "!self.output.ephemeral"
+                " || (self.evaluator.replicas == 0 && !self.tensorboard.enabled)",
+                _SHARED_OUTPUT,
+            ),
+            (
+                "!has(self.data) || self.data.all(a, !(a.mountPath in ['/output', '/workspace'])"
+                " && self.data.exists_one(b, a.mountPath == b.mountPath))",
+                _MOUNT_PATHS,
+            ),
+        )
+    )
+
+    image: str | None = Field(default=None, max_length=1024, pattern=r"^\S+$")
+    """By default the chart's trainer image, or its GPU image if any role has gpus."""
+    command: list[str] | None = Field(default=None, min_length=1)
+    """As in a container."""
+    args: list[str] = []
+    """As in a container. The cluster flags follow them."""
+    env: list[EnvVar] = Field(default=[], max_length=1024)
+    """As in a container."""
+    env_from: list[EnvFrom] = []
+    """As in a container."""
+    data: list[DataMount] = Field(default=[], max_length=32)
+    """Claims to mount in every task."""
+    code: Code | None = None
+    pip: list[str] = []
+    """Arguments to `pip install`, which runs before each task starts."""
+    output: Output = Output()
+    master: Master = Master()
+    worker: Tasks = Tasks()
+    """Tasks that only train."""
+    ps: Tasks = Tasks()
+    """Parameter servers, which hold the variables."""
+    evaluator: Evaluator = Evaluator()
+    template: PodTemplate | None = None
+    """A pod template for all roles."""
+    tensorboard: TensorBoard = TensorBoard()
+    inject_flags: StrictBool = True
+    """If false, tasks get TF_CONFIG but no flags: for programs that do not use qnd."""
+    network_policy: StrictBool = True
+    """Let only the job's own pods reach its tasks and TensorBoard."""
+    suspend: StrictBool = False
+    """Save and stop all tasks until this is false again."""
+    run_policy: RunPolicy = RunPolicy()
+    scheduling: Scheduling = Scheduling()
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> "JobSpec":
+        if not (self.command or self.image):
+            raise ValueError(_PROGRAM)
+        if self.master.replicas + self.worker.replicas == 0:
+            raise ValueError(_LEADER)
+        if sum(self.role(role).replicas for role in Role) > MAX_TASKS:
+            raise ValueError(_TASK_LIMIT)
+        if self.output.ephemeral and (self.evaluator.replicas or self.tensorboard.enabled):
+            raise ValueError(_SHARED_OUTPUT)
+        paths = [*(mount.mount_path for mount in self.data), "/output", "/workspace"]
+        if len(set(paths)) < len(paths):
+            raise ValueError(_MOUNT_PATHS)
+        return self
+
+    def role(self, role: Role) -> Tasks:
+        tasks: Tasks = getattr(self, role.value)
+        return tasks
+
+    @cached_property
+    def tasks(self) -> list[TaskId]:
+        """All tasks, in the order in which they are best started."""
+        return [TaskId(role, index) for role in Role for index in range(self.role(role).replicas)]
+
+    @cached_property
+    def training_tasks(self) -> list[TaskId]:
+        return [task for task in self.tasks if task.role != Role.EVALUATOR]
+
+    @property
+    def leader(self) -> TaskId:
+        return TaskId(Role.MASTER if self.master.replicas else Role.WORKER, 0)
+
+    @cached_property
+    def revision(self) -> str:
+        """A digest of all that shapes the pods. Running jobs restart if a release changes it."""
+        ignored = {"suspend", "runPolicy", "tensorboard", "networkPolicy", "output"}
+        ignored |= {role.value for role in Role if self.role(role).replicas == 0}
+        fields = {k: v for k, v in self.to_short_json().items() if k not in ignored}
+        text = json.dumps([fields, self.master.replicas], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,140 @@
+"""What has happened to a job: a TFQndJob's `status`, which is also the planner's only memory."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from qnd_api.model import Model
+
+
+class StatusModel(Model):
+    # A newer release may have written the status.
+    model_config = ConfigDict(extra="ignore")
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Condition(StatusModel):
+    type: str
+    status: Literal["True", "False"]
+    reason: str
+    message: str
+    last_transition_time: datetime
+    observed_generation: int
+
+
+class RoleCounts(StatusModel):
+    desired: int = 0
+    pending: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+
+
+class Progress(StatusModel):
+    step: int
+    steps: int | None = None
+    loss: float | None = None
+    examples_per_second: float | None = None
+
+
+class Failure(StatusModel):
+    pod: str
+    reason: str
+    message: str
+    exit_code: int | None = None
+    time: datetime
+    log_tail: str | None = None
+
+
+class Loss(StatusModel):
+    """A task that ended before its time. Without an exit code it is a disruption."""
+
+    task: str
+    reason: str
+    message: str
+    time: datetime
+    exit_code: int | None = None
+
+
+class Incident(StatusModel):
+    """Losses with one cause, or a planned restart, from the first sign until it is counted."""
+
+    since: datetime
+    blame: Loss | None = None
+    lost: list[str] = []
+    stops_all: bool = False
+
+
+class Ledger(StatusModel):
+    """The operator's own records. Their form may change between releases."""
+
+    revision: str = ""
+    """A digest of the spec that this attempt runs."""
+    created: list[str] = []
+    """Tasks of this attempt that have been seen to exist."""
+    finished: list[str] = []
+    stopped: list[str] = []
+    """Tasks of this attempt whose going is no news: they were told to stop, or were lost."""
+    replaced: list[str] = []
+    """UIDs of pods whose loss has been counted and that still exist."""
+    incident: Incident | None = None
+    restart_cause: str | None = None
+    not_before: datetime | None = None
+    """The end of the back-off."""
+    has_run: bool = False
+    pending_since: datetime | None = None
+    leader_node: str | None = None
+
+
+class DefaultImages(StatusModel):
+    """The chart's images at the time when the job was created."""
+
+    cpu: str
+    gpu: str
+
+
+class JobStatus(StatusModel):
+    phase: Phase = Phase.PENDING
+    reason: str = ""
+    message: str = ""
+    conditions: list[Condition] = Field(
+        default=[],
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    observed_generation: int = 0
+    start_time: datetime | None = None
+    """When the job was started or last resumed."""
+    completion_time: datetime | None = None
+    resumed_from_step: int | None = None
+    attempt: int = 1
+    """Goes up each time that all tasks restart."""
+    failures: int = 0
+    """Failures since the newest checkpoint. These count against backoffLimit."""
+    disruptions: int = 0
+    restarts: int = 0
+    """Recoveries from failures and disruptions over the job's whole life."""
+    ready: str = ""
+    """Running tasks out of all tasks."""
+    roles: dict[str, RoleCounts] = {}
+    progress: Progress | None = None
+    checkpoint_step: int | None = None
+    metrics: dict[str, float] | None = None
+    """The last evaluation's results."""
+    metrics_step: int | None = None
+    last_failure: Failure | None = None
+    default_images: DefaultImages | None = None
+    ledger: Ledger = Field(default_factory=Ledger)
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
