@@ -1,0 +1,136 @@
+"""One task as a process group, seen the way the planner sees a pod."""
+
+import asyncio
+import contextlib
+import ctypes
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from collections import deque
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from qnd_api import exit_codes
+from qnd_api.progress import ProgressLine, parse_line
+from qnd_api.result import MAX_BYTES, Result
+from qnd_api.tasks import TaskId, TaskState
+
+TAIL_LINES = 30
+MAX_LINE_BYTES = 64 * 1024
+# What a container runtime reports for a command that cannot be started.
+_START_ERROR = 128
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _die_with_parent() -> None:
+    """Leaves no task behind even if `qnd run` is killed."""
+    if _LIBC:
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class TaskProcess(asyncio.SubprocessProtocol):
+    def __init__(
+        self,
+        task: TaskId,
+        *,
+        attempt: int,
+        leads: bool,
+        result_file: Path,
+        on_line: Callable[[TaskId, str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        uid = uuid.uuid4().hex
+        self.state = TaskState(id=task, uid=uid, attempt=attempt, leads=leads, node="localhost")
+        self.tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._result_file, self._on_line, self._on_change = result_file, on_line, on_change
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._unfinished_line = b""
+        self._grace = timedelta()
+
+    async def start(
+        self, argv: list[str], env: Mapping[str, str], *, cwd: Path, grace: timedelta
+    ) -> None:
+        self._grace = grace
+        self._result_file.unlink(missing_ok=True)
+        try:
+            await asyncio.get_running_loop().subprocess_exec(
+                lambda: self,
+                *argv,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
+                # Out of the terminal's reach, so that Ctrl-C stops the tasks in our order.
+                start_new_session=True,
+                preexec_fn=_die_with_parent,
+            )
+        except (OSError, ValueError) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            self._record_exit(_START_ERROR, Result(error=f"cannot run {argv[0]}: {why}"))
+
+    def stop(self) -> None:
+        self.state = dataclasses.replace(self.state, stop_deadline=datetime.now(UTC) + self._grace)
+        self._signal(signal.SIGTERM)
+        asyncio.get_running_loop().call_later(self._grace.total_seconds(), self.kill)
+        self._on_change()
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._transport and not self.state.exited:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._transport.get_pid(), number)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self._transport = transport
+        self.state = dataclasses.replace(self.state, started=True)
+        self._on_change()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        if len(self._unfinished_line) > MAX_LINE_BYTES:
+            lines.append(self._unfinished_line)
+            self._unfinished_line = b""
+        for line in lines:
+            self._take_line(line.decode(errors="replace"))
+
+    def process_exited(self) -> None:
+        # As in a container, its children end with it. That closes the pipe too, unless one of
+        # them has left the group.
+        self.kill()
+        assert self._transport is not None
+        asyncio.get_running_loop().call_later(1, self._transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._unfinished_line:
+            self._take_line(self._unfinished_line.decode(errors="replace"))
+        assert self._transport is not None
+        code = self._transport.get_returncode() or 0
+        self._transport.close()
+        words = ""
+        with contextlib.suppress(OSError), self._result_file.open(errors="replace") as file:
+            words = file.read(MAX_BYTES)
+        result = Result.decode(words or ("\n".join(self.tail) if code else ""))
+        self._record_exit(exit_codes.SIGNAL_BASE - code if code < 0 else code, result)
+
+    def _take_line(self, line: str) -> None:
+        self.tail.append(line)
+        self._on_line(self.state.id, line)
+        if report := parse_line(line):
+            if isinstance(report, ProgressLine):
+                self.state = dataclasses.replace(self.state, progress=report)
+            else:
+                self.state = dataclasses.replace(self.state, evaluation=report)
+            self._on_change()
+
+    def _record_exit(self, code: int, result: Result) -> None:
+        now = datetime.now(UTC)
+        self.state = dataclasses.replace(self.state, exit_code=code, exited_at=now, result=result)
+        self._on_change()

@@ -1,0 +1,175 @@
+"""The loop of `qnd run`: observe the processes, plan, act."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from qnd_api import exit_codes, install_packages
+from qnd_api.job import Job
+from qnd_api.launch import flag_value, trainer_container, user_template
+from qnd_api.planner import Plan, plan
+from qnd_api.status import JobStatus, Phase
+from qnd_api.tasks import TaskId
+from qnd_cli.errors import UserError
+from qnd_cli.local import machine
+from qnd_cli.local.processes import TaskProcess
+from qnd_cli.local.programs import Surroundings, program_of
+from qnd_cli.transcript import Transcript, describe_ending
+
+
+def run_job(
+    job: Job, *, output_dir: str | None, data: Iterable[str], folder: Path | None = None
+) -> int:
+    """Run the job to its end, with `folder` as working directory. Returns the exit code."""
+    job = job.model_copy(deep=True)
+    job.metadata.uid = uuid.uuid4().hex
+    job.spec.suspend = False
+    # A process cannot be left for later as a pod can.
+    job.spec.run_policy.clean_pod_policy = "Running"
+    folder = folder or Path.cwd()
+    transcript = Transcript(job.spec.tasks)
+    with (
+        tempfile.TemporaryDirectory(prefix="qnd-") as name,
+        contextlib.closing(machine.Ports()) as ports,
+    ):
+        scratch = Path(name)
+        here = Surroundings(
+            ports=ports,
+            output_dir=_output_dir(job, output_dir),
+            folders=machine.data_folders(job.spec, data),
+            gpus=machine.share_gpus(job.spec, machine.visible_gpus()),
+            packages=_install(job.spec.pip, scratch / "packages", folder),
+        )
+        for warning in _warnings(job, here):
+            transcript.say(f"warning: {warning}")
+        runner = _Runner(job, here, transcript, scratch=scratch, folder=folder)
+        asyncio.run(runner.run())
+
+    if runner.interrupted_by:
+        saved = job.status.checkpoint_step
+        transcript.say("stopped" + (f"; run it again to resume from step {saved}" if saved else ""))
+        return exit_codes.SIGNAL_BASE + runner.interrupted_by
+    transcript.say(describe_ending(job))
+    if job.status.phase == Phase.FAILED:
+        return exit_codes.FAILURE
+    leader = trainer_container(user_template(job.spec, job.spec.leader.role))
+    if job.spec.inject_flags:
+        transcript.say(f"output is in {flag_value(leader, 'output_dir') or here.output_dir}")
+    return exit_codes.SUCCESS
+
+
+def _output_dir(job: Job, chosen: str | None) -> str:
+    place = chosen or job.spec.output.url or f"output/{job.metadata.name}"
+    return place if "://" in place else str(Path(place).expanduser().absolute())
+
+
+def _install(arguments: list[str], target: Path, folder: Path) -> Path | None:
+    if not arguments:
+        return None
+    command = [sys.executable, install_packages.__file__, str(target), *arguments]
+    if subprocess.run(command, cwd=folder, stdout=sys.stderr).returncode:
+        raise UserError(f"pip could not install {' '.join(arguments)}")
+    return target / "site"
+
+
+def _warnings(job: Job, here: Surroundings) -> Iterable[str]:
+    spec = job.spec
+    if lacking := [t.name for t in spec.tasks if spec.role(t.role).gpus and not here.gpus[t]]:
+        yield f"this machine has too few GPUs, so these run on the CPU: {', '.join(lacking)}"
+    # The trainer closes its own port to other machines.
+    if not spec.inject_flags and len(spec.training_tasks) > 1:
+        yield (
+            "TensorFlow listens on all interfaces and runs what it is sent:"
+            " use a firewall or a network that you trust"
+        )
+    if spec.env_from:
+        yield "envFrom is not read locally: tasks get this shell's variables"
+
+
+class _Runner:
+    def __init__(
+        self, job: Job, here: Surroundings, transcript: Transcript, *, scratch: Path, folder: Path
+    ) -> None:
+        self._job, self._here, self._transcript = job, here, transcript
+        self._scratch, self._folder = scratch, folder
+        self._processes: dict[str, TaskProcess] = {}
+        self._changed = asyncio.Event()
+        self.interrupted_by: int | None = None
+
+    async def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
+        try:
+            while not self._is_over():
+                self._changed.clear()
+                now = datetime.now(UTC)
+                decided = plan(self._job, [p.state for p in self._processes.values()], now)
+                self._announce(self._job.status, decided.status)
+                self._job.status = decided.status
+                await self._act(decided)
+                timeout = (decided.wake_at - now).total_seconds() if decided.wake_at else None
+                if not self._is_over():
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._changed.wait(), timeout)
+        finally:
+            self._kill_all()
+
+    def _is_over(self) -> bool:
+        status = self._job.status
+        at_rest = status.ended or status.phase == Phase.SUSPENDED
+        return at_rest and all(process.state.exited for process in self._processes.values())
+
+    async def _act(self, decided: Plan) -> None:
+        for state in decided.stop:
+            self._processes[state.uid].stop()
+        # Nothing has run since the plan was made, so the planner has read their last words.
+        for uid, process in list(self._processes.items()):
+            if process.state.exited and process.state.stopping:
+                del self._processes[uid]
+                self._changed.set()
+        for task in decided.start:
+            await self._start(task)
+
+    async def _start(self, task: TaskId) -> None:
+        result_file = self._scratch / f"{task.name}.json"
+        program = program_of(self._job, task, self._here, result_file=result_file)
+        process = TaskProcess(
+            task,
+            attempt=self._job.status.attempt,
+            leads=task == self._job.spec.leader,
+            result_file=result_file,
+            on_line=self._show,
+            on_change=self._changed.set,
+        )
+        self._processes[process.state.uid] = process
+        await process.start(program.argv, program.env, cwd=self._folder, grace=program.grace)
+
+    def _show(self, task: TaskId, line: str) -> None:
+        self._transcript.relay(task.name, line)
+        if self._transcript.is_closed and not self.interrupted_by:
+            self._interrupt(signal.SIGPIPE)
+
+    def _announce(self, old: JobStatus, new: JobStatus) -> None:
+        if new.restarts > old.restarts:
+            whom = "all tasks" if new.attempt > old.attempt else "it"
+            self._transcript.say(f"{new.ledger.restart_cause}; restarting {whom}")
+
+    def _interrupt(self, number: int) -> None:
+        if self.interrupted_by or self._job.status.ended:
+            self._kill_all()
+            return
+        self.interrupted_by = number
+        self._transcript.say("saving and stopping; press Ctrl-C again to stop at once")
+        self._job.spec.suspend = True
+        self._changed.set()
+
+    def _kill_all(self) -> None:
+        for process in self._processes.values():
+            process.kill()

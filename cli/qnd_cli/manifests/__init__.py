@@ -1,0 +1,1 @@
+"""Reads manifests the way kubectl does."""

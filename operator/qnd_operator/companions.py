@@ -1,0 +1,160 @@
+"""The objects beside a job's pods: Service, NetworkPolicy, output claim, PodGroup, TensorBoard."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable, Iterable
+
+from qnd_api import names
+from qnd_api.job import Job
+from qnd_api.model import Json
+from qnd_api.quantities import parse_quantity
+from qnd_api.spec import DEFAULT_STORAGE
+from qnd_api.tasks import Cause
+from qnd_operator import client as api
+from qnd_operator import obstacles, tensorboard, volumes
+from qnd_operator.client import ApiError, Client, Resource
+from qnd_operator.obstacles import ObstacleError
+from qnd_operator.pod_states import missing_claim
+from qnd_operator.rendering import render
+from qnd_operator.settings import Settings
+from qnd_operator.store import controller_uid
+
+# Tells an object that is as we want it from one that is not, whatever the server has added.
+_DIGEST = f"{names.GROUP}/digest"
+
+
+async def all_of(work: Iterable[Awaitable[object]]) -> None:
+    """Run side by side, and raise the first error only when nothing is under way any more."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+class Companions:
+    def __init__(self, client: Client, settings: Settings, job: Job, *, job_is_new: bool) -> None:
+        self._client, self._settings, self._job = client, settings, job
+        self._namespace = job.metadata.namespace
+        # A new job has nothing yet, so creating without looking saves half the requests.
+        self._job_is_new = job_is_new
+        self.output_is_shared = False
+        self._claim: Json = {}
+
+    async def provide_for_tasks(self) -> None:
+        job = self._job
+        policy = render("network_policy", job) if job.spec.network_policy else None
+        await all_of(
+            [
+                self._apply(api.SERVICES, render("service", job)),
+                self._apply_or_remove(api.NETWORK_POLICIES, job.metadata.name, policy),
+                self._provide_output(),
+                self._provide_pod_group(),
+            ]
+        )
+
+    async def provide_tensorboard(self) -> None:
+        job, name = self._job, names.tensorboard(self._job.metadata.name)
+        if not job.spec.tensorboard.enabled:
+            await all_of(self._remove(kind, name) for kind in (api.DEPLOYMENTS, api.SERVICES))
+            return
+        await self._apply(api.SERVICES, render("tensorboard_service", job))
+        # Started first, it would take the disk to a node where the leader may not fit.
+        if node := job.status.ledger.leader_node:
+            follows = volumes.output_claim_name(job) and not self.output_is_shared
+            body = tensorboard.deployment(job, self._settings, node=node if follows else None)
+            await self._apply(api.DEPLOYMENTS, body)
+
+    async def _provide_output(self) -> None:
+        job, name = self._job, volumes.output_claim_name(self._job)
+        if name is None:
+            return
+        if job.spec.output.makes_claim:
+            storage = job.spec.output.storage or DEFAULT_STORAGE
+            body = render("output_claim", job, storage=storage)
+            claim = await self._find_or_create(api.CLAIMS, body)
+            if claim["metadata"].get("labels", {}).get(names.JOB_LABEL) != job.metadata.name:
+                advice = "name it in output.claimName to use it, or rename the job"
+                raise ObstacleError(Cause("NameTaken", f"claim {name} is not qnd's: {advice}"))
+        elif found := await self._client.get(api.CLAIMS.path(self._namespace, name)):
+            claim = found
+        else:
+            raise ObstacleError(missing_claim(name))
+        if "deletionTimestamp" in claim["metadata"]:
+            raise ObstacleError(Cause("ClaimMissing", f"claim {name} is being deleted"))
+        self.output_is_shared = "ReadWriteMany" in claim["spec"]["accessModes"]
+        self._claim = claim
+
+    async def grow_output(self) -> None:
+        wanted = self._job.spec.output.storage
+        if wanted and parse_quantity(wanted) > parse_quantity(
+            self._claim["spec"]["resources"]["requests"]["storage"]
+        ):
+            change = {"op": "replace", "path": "/spec/resources/requests/storage", "value": wanted}
+            await self._patch(api.CLAIMS, self._claim, [change])
+
+    async def _provide_pod_group(self) -> None:
+        gang = self._job.spec.scheduling.gang
+        try:
+            if gang == "Kueue":
+                if await self._client.get("/apis/kueue.x-k8s.io") is None:
+                    raise _gang_missing(gang)
+            elif gang:
+                resource = api.POD_GROUPS[gang]
+                body = render("pod_group", self._job, api_version=resource.api_version)
+                await self._apply(resource, body)
+        except ApiError as error:
+            raise _gang_missing(gang) if error.code == 404 else error from None
+
+    async def _apply_or_remove(self, resource: Resource, name: str, body: Json | None) -> None:
+        await (self._apply(resource, body) if body else self._remove(resource, name))
+
+    async def _apply(self, resource: Resource, body: Json) -> None:
+        digest = hashlib.sha256(json.dumps(body["spec"], sort_keys=True).encode()).hexdigest()[:16]
+        body["metadata"]["annotations"] = {_DIGEST: digest}
+        found = await self._find_or_create(resource, body)
+        if controller_uid(found) != self._job.metadata.uid:
+            raise obstacles.name_taken(body["kind"], body["metadata"]["name"])
+        annotations = found["metadata"].get("annotations", {})
+        # A Service's spec never varies, and holds addresses that the server chose.
+        if annotations.get(_DIGEST) != digest and resource != api.SERVICES:
+            marked = annotations | {_DIGEST: digest}
+            changes = [
+                {"op": "add", "path": "/spec", "value": body["spec"]},
+                {"op": "add", "path": "/metadata/annotations", "value": marked},
+            ]
+            await self._patch(resource, found, changes)
+
+    async def _find_or_create(self, resource: Resource, body: Json) -> Json:
+        name = body["metadata"]["name"]
+        path = resource.path(self._namespace, name)
+        if not self._job_is_new and (found := await self._client.get(path)):
+            return found
+        try:
+            return await self._client.create(resource.path(self._namespace), body)
+        except ApiError as error:
+            # Admission, a quota's too, comes before the check for an object of the same name.
+            if error.code in (403, 409) and (found := await self._client.get(path)):
+                return found
+            raise obstacles.explain(error, body["kind"], name) from None
+
+    async def _patch(self, resource: Resource, found: Json, changes: list[Json]) -> None:
+        name = found["metadata"]["name"]
+        same_object = {"op": "test", "path": "/metadata/uid", "value": found["metadata"]["uid"]}
+        try:
+            await self._client.patch(resource.path(self._namespace, name), [same_object, *changes])
+        except ApiError as error:
+            raise obstacles.explain(error, found["kind"], name) from None
+
+    async def _remove(self, resource: Resource, name: str) -> None:
+        # Only an edit can have made an object unwanted.
+        if self._job.metadata.generation == 1:
+            return
+        path = resource.path(self._namespace, name)
+        found = await self._client.get(path)
+        if found and controller_uid(found) == self._job.metadata.uid:
+            await self._client.delete(path, uid=found["metadata"]["uid"])
+
+
+def _gang_missing(gang: str | None) -> ObstacleError:
+    message = f"{gang}'s CRDs are not installed: install {gang}, or remove scheduling.gang"
+    return ObstacleError(Cause("GangSchedulerMissing", message))

@@ -1,0 +1,91 @@
+"""Runs the workers that reconcile jobs, and the loops that keep them informed."""
+
+import asyncio
+import logging
+from collections import Counter
+
+from qnd_api.status import Phase
+from qnd_operator import metrics
+from qnd_operator.client import ApiError, Client
+from qnd_operator.events import EventWriter
+from qnd_operator.inspector import Inspector
+from qnd_operator.reconciler import Reconciler
+from qnd_operator.settings import Settings
+from qnd_operator.store import JobKey
+from qnd_operator.view import View
+from qnd_operator.workqueue import WorkQueue
+
+logger = logging.getLogger(__name__)
+
+WORKERS = 8
+RESYNC_SECONDS = 120
+RESYNC_RETRY_SECONDS = 3
+# Past kopf's own cure for a quiet connection, which is to open a new one after 70 s.
+DEAF_SECONDS = 100
+
+
+class Controller:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._queue: WorkQueue[JobKey] = WorkQueue()
+        self.view = View(client, settings, self._queue.add)
+        self._inspector = Inspector(client, self.view, self._queue.add)
+        self._events = EventWriter(client)
+        self._reconciler = Reconciler(client, settings, self.view, self._inspector, self._events)
+        self.is_ready = False
+
+    @property
+    def is_deaf(self) -> bool:
+        stores = (self.view.jobs, self.view.pods)
+        return any(store.silent_seconds() > DEAF_SECONDS for store in stores)
+
+    def update_gauges(self) -> None:
+        jobs = (self.view.job(key) or {} for key in self.view.jobs.job_keys())
+        phases = Counter(job.get("status", {}).get("phase", Phase.PENDING) for job in jobs)
+        for phase in Phase:
+            metrics.JOBS.labels(phase).set(phases[phase])
+        metrics.QUEUE_DEPTH.set(len(self._queue))
+
+    async def run(self) -> None:
+        # A job must not be planned before all its pods are known.
+        await self._resync()
+        async with asyncio.TaskGroup() as loops:
+            for _ in range(WORKERS):
+                loops.create_task(self._work())
+            loops.create_task(self._inspector.run())
+            loops.create_task(self._events.run())
+            self.is_ready = True
+            logger.info("ready, with %d jobs", len(self.view.jobs.job_keys()))
+            while True:
+                await asyncio.sleep(RESYNC_SECONDS)
+                await self._resync()
+
+    async def _resync(self) -> None:
+        while True:
+            try:
+                return await self.view.resync()
+            except ApiError as error:
+                hint = " (is the TFQndJob CRD installed?)" if error.code == 404 else ""
+                logger.warning("cannot list jobs and pods: %s%s", error, hint)
+                await asyncio.sleep(RESYNC_RETRY_SECONDS)
+
+    async def _work(self) -> None:
+        while True:
+            key = await self._queue.take()
+            try:
+                with metrics.RECONCILE_SECONDS.time():
+                    delay = await self._reconciler.reconcile(key)
+            except Exception as error:  # One bad job must never stop the others.
+                _report(key, error)
+                self._queue.failed(key)
+            else:
+                self._queue.done(key, again_in=delay)
+            # A reconcile with nothing to do never yields, and the probes must be answered.
+            await asyncio.sleep(0)
+
+
+def _report(key: JobKey, error: Exception) -> None:
+    if isinstance(error, ApiError) and error.code in (404, 409):
+        logger.debug("%s changed meanwhile: %s", key, error)
+        return
+    metrics.RECONCILE_ERRORS.inc()
+    logger.warning("%s: %s", key, error, exc_info=not isinstance(error, ApiError) and error)

@@ -1,0 +1,43 @@
+"""Finds the API server: through the pod's service account, or else a kubeconfig."""
+
+import os
+import ssl
+
+import kubernetes.config
+from kubernetes.client import Configuration
+
+
+class NoClusterError(Exception):
+    pass
+
+
+class Credentials:
+    def __init__(self) -> None:
+        self._config = Configuration()
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+                kubernetes.config.load_incluster_config(self._config)
+            else:
+                kubernetes.config.load_kube_config(client_configuration=self._config)
+        except kubernetes.config.ConfigException as error:
+            raise NoClusterError(
+                f"no cluster to talk to ({error}): run in a pod, or set KUBECONFIG"
+            ) from None
+        self.server: str = self._config.host.rstrip("/")
+        self.server_name: str | None = self._config.tls_server_name
+
+    def ssl_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
+        # Python 3.13 would refuse the certificate authorities of many older clusters.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if self._config.cert_file:
+            context.load_cert_chain(self._config.cert_file, self._config.key_file)
+        if not self._config.verify_ssl:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        return context
+
+    def headers(self) -> dict[str, str]:
+        """Asked for each request, since tokens rotate."""
+        token = self._config.get_api_key_with_prefix("BearerToken")
+        return {"Authorization": token} if token else {}

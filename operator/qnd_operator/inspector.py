@@ -1,0 +1,144 @@
+"""Learns what no watch tells: progress from logs, and why a volume or a gang is stuck.
+
+It takes the pods in turn at a fixed rate, so more jobs mean older news, never more requests.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from qnd_api import names
+from qnd_api.progress import ProgressLine, parse_line
+from qnd_api.tasks import Cause, Role, TaskState
+from qnd_operator.client import EVENTS, POD_GROUPS, PODS, ApiError, Client
+from qnd_operator.store import JobKey, Pod
+from qnd_operator.view import View
+
+REQUESTS_PER_SECOND = 10
+MIN_ROUND_SECONDS = 2
+# A node that does not answer must not hold up the news of all other jobs.
+REQUEST_TIMEOUT_SECONDS = 5
+PROGRESS_LINES = 50
+TAIL_LINES = 30
+MAX_LOG_BYTES = 256 * 1024
+MAX_TAIL_LENGTH = 4096
+
+_VOLUME_TROUBLES = {"FailedAttachVolume": "VolumeAttachFailed", "FailedMount": "VolumeMountFailed"}
+
+Findings = dict[str, Any]
+
+
+class Inspector:
+    def __init__(self, client: Client, view: View, on_change: Callable[[JobKey], None]) -> None:
+        self._client, self._view, self._on_change = client, view, on_change
+        # Fields of a TaskState, by the pod's UID.
+        self._findings: dict[str, Findings] = {}
+
+    def complete(self, state: TaskState) -> TaskState:
+        findings = self._findings.get(state.uid)
+        if not findings:
+            return state
+        # The pod's own word, and any move that it has made since, outdate what we found.
+        if not _is_silently_waiting(state) and not (findings.get("queued") and not state.node):
+            findings = {k: v for k, v in findings.items() if k not in ("obstacle", "queued")}
+        return dataclasses.replace(state, **findings)
+
+    async def log_tail(self, namespace: str, pod: str) -> str | None:
+        with contextlib.suppress(ApiError, TimeoutError):
+            return (await self._log(namespace, pod, TAIL_LINES))[-MAX_TAIL_LENGTH:]
+        return None
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as requests:
+            while True:
+                started = time.monotonic()
+                subjects = list(self._subjects())
+                existing = {
+                    pod.state.uid
+                    for key in self._view.pods.job_keys()
+                    for pod in self._view.pods.of(key)
+                    if pod.state
+                }
+                self._findings = {u: f for u, f in self._findings.items() if u in existing}
+                for key, pod in subjects:
+                    requests.create_task(self._inspect(key, pod))
+                    await asyncio.sleep(1 / REQUESTS_PER_SECOND)
+                await asyncio.sleep(started + MIN_ROUND_SECONDS - time.monotonic())
+
+    def _subjects(self) -> Iterator[tuple[JobKey, Pod]]:
+        for key in self._view.pods.job_keys():
+            waiting = None
+            for pod in self._view.pods.of(key):
+                state = pod.state
+                if state is None or state.exited:
+                    continue
+                if state.running and (state.leads or state.id.role == Role.EVALUATOR):
+                    yield key, pod
+                elif (state.leads and not state.node and self._gang(key) == "Volcano") or (
+                    _is_silently_waiting(state) and (waiting is None or state.leads)
+                ):
+                    waiting = pod
+            if waiting:
+                yield key, waiting
+
+    def _gang(self, key: JobKey) -> str | None:
+        gang: str | None = (
+            (self._view.job(key) or {}).get("spec", {}).get("scheduling", {}).get("gang")
+        )
+        return gang
+
+    async def _inspect(self, key: JobKey, pod: Pod) -> None:
+        assert pod.state is not None
+        try:
+            if pod.state.running:
+                news = await self._read_progress(key, pod)
+            elif pod.state.node:
+                news = await self._read_volume_trouble(key, pod.state.uid)
+            else:
+                news = await self._read_volcano_queue(key)
+        except (ApiError, TimeoutError):
+            return
+        old = self._findings.get(pod.state.uid, {})
+        if old | news != old:
+            self._findings[pod.state.uid] = old | news
+            self._on_change(key)
+
+    async def _read_progress(self, key: JobKey, pod: Pod) -> Findings:
+        log = await self._log(key.namespace, pod.name, PROGRESS_LINES)
+        # The last piece is empty, or a line that was cut short.
+        lines = filter(None, map(parse_line, log.split("\n")[:-1]))
+        return {
+            "progress" if isinstance(line, ProgressLine) else "evaluation": line for line in lines
+        }
+
+    async def _read_volume_trouble(self, key: JobKey, uid: str) -> Findings:
+        selector = f"involvedObject.uid={uid},type=Warning"
+        page = await anext(self._client.pages(EVENTS.path(key.namespace), fieldSelector=selector))
+        # In that order: a failed attachment makes the mount fail too.
+        for event_reason, reason in _VOLUME_TROUBLES.items():
+            for event in reversed(page["items"]):
+                if event.get("reason") == event_reason:
+                    return {"obstacle": Cause(reason, event.get("message", event_reason))}
+        return {}
+
+    async def _read_volcano_queue(self, key: JobKey) -> Findings:
+        group = await self._client.get(POD_GROUPS["Volcano"].path(key.namespace, key.name))
+        queued = (group or {}).get("status", {}).get("phase") == "Pending"
+        obstacle = Cause("Queued", "waiting in a queue") if queued else None
+        return {"queued": queued, "obstacle": obstacle}
+
+    async def _log(self, namespace: str, pod: str, lines: int) -> str:
+        async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
+            return await self._client.text(
+                PODS.path(namespace, f"{pod}/log"),
+                container=names.CONTAINER,
+                tailLines=str(lines),
+                limitBytes=str(MAX_LOG_BYTES),
+            )
+
+
+def _is_silently_waiting(state: TaskState) -> bool:
+    return bool(state.node) and not (state.started or state.exited or state.obstacle)

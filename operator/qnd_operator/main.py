@@ -1,0 +1,95 @@
+"""The `qnd-operator` command."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from typing import Any
+
+import click
+from aiohttp import web
+
+from qnd_api.quantities import parse_quantity
+from qnd_operator import endpoints, watching
+from qnd_operator.client import Client
+from qnd_operator.controller import Controller
+from qnd_operator.credentials import Credentials, NoClusterError
+from qnd_operator.settings import Settings
+
+_DEFAULTS = Settings()
+
+
+def _quantity(text: str) -> str:
+    if text:
+        parse_quantity(text)
+    return text
+
+
+def _default_address() -> str:
+    # In a pod the kubelet must reach the probes. Elsewhere nobody else has to.
+    return "" if "KUBERNETES_SERVICE_HOST" in os.environ else _DEFAULTS.address
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--namespace", "namespaces", multiple=True, help="Watch only these. Repeatable.")
+@click.option("--trainer-image", default=_DEFAULTS.trainer_image, help="For jobs that name none.")
+@click.option(
+    "--trainer-gpu-image", default=_DEFAULTS.trainer_gpu_image, help="The same, for GPUs."
+)
+@click.option("--image-pull-secret", "image_pull_secrets", multiple=True, help="For jobs' pods.")
+@click.option(
+    "--image-pull-policy",
+    type=click.Choice(["", "Always", "IfNotPresent", "Never"]),
+    default="",
+    help="For the trainer images.",
+)
+@click.option("--gpu-resource", default=_DEFAULTS.gpu_resource, help="What `gpus` asks for.")
+@click.option("--default-cpu-request", type=_quantity, default="", metavar="QUANTITY")
+@click.option("--default-memory-request", type=_quantity, default="", metavar="QUANTITY")
+@click.option(
+    "--qps",
+    type=click.FloatRange(min=0),
+    default=_DEFAULTS.qps,
+    help="Requests a second to the API server; 0 is no limit.",
+)
+@click.option(
+    "--address",
+    default=_default_address,
+    help="For /healthz, /readyz and /metrics. By default all in a pod, else loopback.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=_DEFAULTS.port)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+def main(log_level: str, **options: Any) -> None:
+    """Run TFQndJobs as pods. Uses the pod's service account, or else KUBECONFIG."""
+    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    if log_level != "debug":
+        # At INFO it reports each event that it has handled.
+        logging.getLogger("kopf").setLevel(logging.WARNING)
+    try:
+        credentials = Credentials()
+    except NoClusterError as error:
+        raise click.ClickException(str(error)) from None
+    asyncio.run(_run(Settings(**options), credentials))
+
+
+async def _run(settings: Settings, credentials: Credentials) -> None:
+    client = Client(credentials, qps=settings.qps)
+    controller = Controller(client, settings)
+    runner = web.AppRunner(endpoints.application(controller), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, settings.address or None, settings.port).start()
+        except OSError as error:
+            raise click.ClickException(f"{error.strerror}: choose another --port") from None
+        controlling = asyncio.create_task(controller.run())
+        await watching.watch(controller.view, settings, during=controlling)
+        with contextlib.suppress(asyncio.CancelledError):
+            await controlling
+    finally:
+        await runner.cleanup()
+        await client.close()

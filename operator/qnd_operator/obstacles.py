@@ -1,0 +1,29 @@
+"""Refusals by the API server that only a user can lift, and that a job's status should show."""
+
+import re
+
+from qnd_api.tasks import Cause
+from qnd_operator.client import ApiError
+
+
+class ObstacleError(Exception):
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.message)
+        self.cause = cause
+
+
+def name_taken(kind: str, name: str) -> ObstacleError:
+    advice = "waiting for it to go; delete it, or rename the job"
+    return ObstacleError(Cause("NameTaken", f"{kind} {name} is not this job's: {advice}"))
+
+
+def explain(error: ApiError, kind: str, name: str) -> Exception:
+    """The obstacle behind a failed write, or the error itself if a retry may cure it."""
+    message = str(error)
+    if error.code == 403 and "quota" in message:
+        detail = message.partition("is forbidden: ")[2] or message
+        return ObstacleError(Cause("QuotaExceeded", f"{kind} {name}: {detail}"))
+    if error.code in (400, 403, 413, 422) or "failed calling webhook" in message:
+        detail = re.sub(r'^\S+ "[^"]+" is (forbidden|invalid): ', "", message)
+        return ObstacleError(Cause("AdmissionRefused", f"{kind} {name} was refused: {detail}"))
+    return error

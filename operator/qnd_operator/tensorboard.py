@@ -1,0 +1,53 @@
+"""Builds the Deployment that shows a job's output in TensorBoard."""
+
+from qnd_api.job import Job
+from qnd_api.launch import escape, flag_value, trainer_container, user_template
+from qnd_api.merging import merge
+from qnd_api.model import Json
+from qnd_operator import pods, volumes
+from qnd_operator.rendering import render
+from qnd_operator.settings import Settings
+
+# What the leader needs to reach its node and its output, TensorBoard needs too.
+_FROM_LEADER = (
+    "serviceAccountName",
+    "imagePullSecrets",
+    "tolerations",
+    "securityContext",
+    "volumes",
+)
+_FROM_TRAINER = ("env", "envFrom", "volumeMounts")
+
+
+def deployment(job: Job, settings: Settings, *, node: str | None) -> Json:
+    """`node` is where it must run to share the leader's disk."""
+    leader = user_template(job.spec, job.spec.leader.role)
+    own_dir = flag_value(trainer_container(leader), "output_dir")
+    rendered = render(
+        "tensorboard_deployment",
+        job,
+        logdir=own_dir or escape(volumes.output_dir(job)),
+        **pods.account_values(leader, settings),
+    )
+
+    # Data claims could tie it to a node or hold up the tasks, so it gets them only if it must.
+    readable = (
+        job
+        if own_dir
+        else job.model_copy(update={"spec": job.spec.model_copy(update={"data": []})})
+    )
+    leader = merge(volumes.task_volumes(readable, sees_output=True), leader)
+    trainer = trainer_container(leader)
+    assert job.status.default_images is not None
+    container = {
+        "name": "tensorboard",
+        "resources": pods.with_default_requests({}, settings),
+        **pods.image_fields(job, settings, job.status.default_images.cpu),
+        **{field: trainer[field] for field in _FROM_TRAINER if field in trainer},
+    }
+    inherited = {field: leader["spec"][field] for field in _FROM_LEADER if field in leader["spec"]}
+    pod = merge(rendered["spec"]["template"], {"spec": inherited | {"containers": [container]}})
+    if node:
+        pod = merge(pod, volumes.on_node(node), pods.tolerating_gpus(pod, settings))
+    rendered["spec"]["template"] = pod
+    return rendered

@@ -1,0 +1,54 @@
+"""The data and output volumes of a job's pods."""
+
+from qnd_api import names
+from qnd_api.job import Job
+from qnd_api.model import Json
+
+_OUTPUT = "qnd-output"
+
+
+def output_claim_name(job: Job) -> str | None:
+    output = job.spec.output
+    return names.output_claim(job.metadata.name) if output.makes_claim else output.claim_name
+
+
+def output_dir(job: Job) -> str:
+    return job.spec.output.url or names.OUTPUT_PATH
+
+
+def task_volumes(job: Job, *, sees_output: bool) -> Json:
+    """A partial pod. A task that does not see the output gets scratch space in its place."""
+    volumes: list[Json] = []
+    mounts: list[Json] = []
+    # The kubelet never finishes mounting a claim that one pod lists twice.
+    by_claim: dict[str, Json] = {}
+
+    def mount(claim: str, name: str, path: str, sub_path: str | None, *, read_only: bool) -> None:
+        if claim not in by_claim:
+            source = {"claimName": claim, "readOnly": True}
+            by_claim[claim] = {"name": name, "persistentVolumeClaim": source}
+        volume = by_claim[claim]
+        volume["persistentVolumeClaim"]["readOnly"] &= read_only
+        mounts.append(
+            {"name": volume["name"], "mountPath": path, "readOnly": read_only}
+            | ({"subPath": sub_path} if sub_path else {})
+        )
+
+    if (claim := output_claim_name(job)) and sees_output:
+        mount(claim, _OUTPUT, names.OUTPUT_PATH, job.spec.output.sub_path, read_only=False)
+    elif not job.spec.output.url:
+        volumes.append({"name": _OUTPUT, "emptyDir": {}})
+        mounts.append({"name": _OUTPUT, "mountPath": names.OUTPUT_PATH})
+    for number, data in enumerate(job.spec.data):
+        name = f"qnd-data-{number}"
+        mount(data.claim_name, name, data.mount_path, data.sub_path, read_only=data.read_only)
+
+    container = {"name": names.CONTAINER, "volumeMounts": mounts}
+    return {"spec": {"volumes": [*by_claim.values(), *volumes], "containers": [container]}}
+
+
+def on_node(node: str) -> Json:
+    """A partial pod that runs on this node, where a ReadWriteOnce disk is attached."""
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"spec": {"affinity": {"nodeAffinity": required}}}
