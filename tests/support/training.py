@@ -1,0 +1,140 @@
+"""Runs the trainer for tests: in this process where that is honest, else as real tasks."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from qnd_api import variables
+from qnd_api.progress import EvaluationLine, ProgressLine, parse_line
+from qnd_api.result import Result
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/mnist_simple.py"
+SAMPLE = ROOT / "examples/data/fashion-mnist"
+SAMPLE_FLAGS = (f"--train_file={SAMPLE}/train-*", f"--eval_file={SAMPLE}/eval-*")
+# Only a failing test waits this long. A busy machine starts TensorFlow slowly.
+PATIENCE_SECONDS = 240
+
+
+def progress_lines(log: str) -> list[ProgressLine]:
+    return [line for line in map(parse_line, log.splitlines()) if isinstance(line, ProgressLine)]
+
+
+def evaluation_lines(log: str) -> list[EvaluationLine]:
+    return [line for line in map(parse_line, log.splitlines()) if isinstance(line, EvaluationLine)]
+
+
+def steps_taken(log: str) -> int:
+    match = re.search(r"^qnd: this task took (\d+) steps$", log, re.MULTILINE)
+    assert match, log
+    return int(match[1])
+
+
+def scalars(folder: Path, tag: str) -> dict[int, float]:
+    """A curve by step, as TensorBoard's own reader loads it."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    return {event.step: event.value for event in events.Scalars(tag)}
+
+
+def write_lines(path: Path, values: Iterable[object]) -> Path:
+    path.write_text("".join(f"{value}\n" for value in values))
+    return path
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("", 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
+
+
+def tf_config(cluster: Mapping[str, Sequence[str]], role: str, index: int = 0) -> dict[str, str]:
+    config = {"cluster": cluster, "task": {"type": role, "index": index}}
+    return {variables.TF_CONFIG: json.dumps(config)}
+
+
+@contextmanager
+def command_line(*args: str) -> Iterator[None]:
+    """What a fresh process would have: these arguments, no declared flags and no result."""
+    from qnd import FLAGS, exits
+
+    with (
+        mock.patch.object(sys, "argv", ["train.py", *args]),
+        mock.patch.dict(vars(FLAGS), _declarations={}, _values=None),
+        mock.patch.object(exits, "_result", Result()),
+    ):
+        yield
+
+
+def run_in_process(args: Sequence[str], *functions: Callable[..., Any], **options: bool) -> None:
+    import qnd
+
+    with command_line(*args):
+        qnd.def_run(**options)(*functions)
+
+
+class TaskProcess:
+    """A script in a process of its own, with its log and result in `folder`."""
+
+    def __init__(
+        self, folder: Path, script: Path, args: Sequence[str], env: Mapping[str, str]
+    ) -> None:
+        folder.mkdir()
+        self.folder = folder
+        # Importing qnd or TensorFlow here has set some, which would hide a noisy task.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "GRPC_"))}
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, str(script), *args],
+                cwd=folder,
+                env={**inherited, variables.RESULT_FILE: str(folder / "result"), **env},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text()
+
+    @property
+    def result(self) -> Result:
+        return Result.decode((self.folder / "result").read_text())
+
+    def wait(self, timeout: float = PATIENCE_SECONDS) -> int:
+        return self.process.wait(timeout)
+
+    def wait_for(self, pattern: str) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            has_ended = self.process.poll() is not None
+            if re.search(pattern, self.log):
+                return
+            assert not has_ended, self.log
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+
+
+class Tasks(ExitStack):
+    """Starts tasks, and kills those that are left at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def start(
+        self, name: str, *args: str, script: Path = EXAMPLE, env: Mapping[str, str] | None = None
+    ) -> TaskProcess:
+        task = TaskProcess(self._folder / name, script, args, env or {})
+        self.callback(task.process.wait)
+        self.callback(task.process.kill)
+        return task
