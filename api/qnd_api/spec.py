@@ -72,6 +72,16 @@ _SUB_PATH = "subPath needs claimName"
 _FIXED_OUTPUT_FIELDS = ("storageClassName", "accessModes", "claimName", "subPath", "url")
 
 
+def _unchanged(field: str) -> str:
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
+
+
+def _ephemeral(of: str) -> str:
+    # The API server tries the rules on the default `{}` before it fills that in.
+    return f"(has({of}.ephemeral) && {of}.ephemeral)"
+
+
 def _storage(of: str) -> str:
     return f"quantity(has({of}.storage) ? {of}.storage : '{DEFAULT_STORAGE}')"
 
@@ -83,13 +93,14 @@ class Output(Model):
         json_schema_extra=rules(
             (
                 "[has(self.storage) || has(self.storageClassName) || has(self.accessModes),"
-                " has(self.claimName), has(self.url), self.ephemeral].filter(x, x).size() <= 1",
+                f" has(self.claimName), has(self.url), {_ephemeral('self')}]"
+                ".filter(x, x).size() <= 1",
                 _ONE_OUTPUT,
             ),
             ("!has(self.subPath) || has(self.claimName)", _SUB_PATH),
             (
-                " && ".join(f"self.?{name} == oldSelf.?{name}" for name in _FIXED_OUTPUT_FIELDS)
-                + " && self.ephemeral == oldSelf.ephemeral",
+                " && ".join(map(_unchanged, _FIXED_OUTPUT_FIELDS))
+                + f" && {_ephemeral('self')} == {_ephemeral('oldSelf')}",
                 "output cannot change, except that storage may grow",
             ),
             (f"!{_storage('self')}.isLessThan({_storage('oldSelf')})", "storage cannot shrink"),

@@ -77,18 +77,16 @@ class Inspector:
                     continue
                 if state.running and (state.leads or state.id.role == Role.EVALUATOR):
                     yield key, pod
-                elif (state.leads and not state.node and self._gang(key) == "Volcano") or (
-                    _is_silently_waiting(state) and (waiting is None or state.leads)
-                ):
+                elif self._may_be_stuck(key, state) and (waiting is None or state.leads):
                     waiting = pod
             if waiting:
                 yield key, waiting
 
-    def _gang(self, key: JobKey) -> str | None:
-        gang: str | None = (
-            (self._view.job(key) or {}).get("spec", {}).get("scheduling", {}).get("gang")
-        )
-        return gang
+    def _may_be_stuck(self, key: JobKey, state: TaskState) -> bool:
+        if state.node:
+            return _is_silently_waiting(state)
+        spec = (self._view.job(key) or {}).get("spec", {})
+        return state.leads and spec.get("scheduling", {}).get("gang") == "Volcano"
 
     async def _inspect(self, key: JobKey, pod: Pod) -> None:
         assert pod.state is not None

@@ -76,12 +76,13 @@ def _describe(draft: Draft, obstacle: Cause | None) -> None:
         ),
         None,
     )
-    if len(up) >= len(draft.spec.tasks):
+    training_over = draft.spec.leader.name in ledger.finished
+    needed = (t for t in draft.spec.tasks if t.role == Role.EVALUATOR or not training_over)
+    if all(task.name in up for task in needed):
         ledger.restart_cause = None
     cause = ledger.incident.blame.message if ledger.incident and ledger.incident.blame else None
     cause = cause or ledger.restart_cause
 
-    training_over = draft.spec.leader.name in ledger.finished
     # A job that replaces one worker goes on training meanwhile.
     if not down or training_over or status.phase == Phase.RUNNING:
         ledger.has_run = True

@@ -269,13 +269,18 @@ spec:
                 - message: set only one of storage (with storageClassName, accessModes), claimName, url,
                     ephemeral
                   rule: '[has(self.storage) || has(self.storageClassName) || has(self.accessModes), has(self.claimName),
-                    has(self.url), self.ephemeral].filter(x, x).size() <= 1'
+                    has(self.url), (has(self.ephemeral) && self.ephemeral)].filter(x, x).size() <= 1'
                 - message: subPath needs claimName
                   rule: '!has(self.subPath) || has(self.claimName)'
                 - message: output cannot change, except that storage may grow
-                  rule: self.?storageClassName == oldSelf.?storageClassName && self.?accessModes == oldSelf.?accessModes
-                    && self.?claimName == oldSelf.?claimName && self.?subPath == oldSelf.?subPath && self.?url
-                    == oldSelf.?url && self.ephemeral == oldSelf.ephemeral
+                  rule: has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName)
+                    || self.storageClassName == oldSelf.storageClassName) && has(self.accessModes) ==
+                    has(oldSelf.accessModes) && (!has(self.accessModes) || self.accessModes == oldSelf.accessModes)
+                    && has(self.claimName) == has(oldSelf.claimName) && (!has(self.claimName) || self.claimName
+                    == oldSelf.claimName) && has(self.subPath) == has(oldSelf.subPath) && (!has(self.subPath)
+                    || self.subPath == oldSelf.subPath) && has(self.url) == has(oldSelf.url) && (!has(self.url)
+                    || self.url == oldSelf.url) && (has(self.ephemeral) && self.ephemeral) == (has(oldSelf.ephemeral)
+                    && oldSelf.ephemeral)
                 - message: storage cannot shrink
                   rule: '!quantity(has(self.storage) ? self.storage : ''10Gi'').isLessThan(quantity(has(oldSelf.storage)
                     ? oldSelf.storage : ''10Gi''))'

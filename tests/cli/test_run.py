@@ -1,0 +1,172 @@
+"""`qnd run` with shell scripts as tasks, which start in no time."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from cluster import wait_until
+from command import Running, qnd, write_job
+
+ROLE = (
+    """task=$(echo "$TF_CONFIG" | sed 's/.*"type":"\\([a-z]*\\)","index":\\([0-9]*\\).*/\\1\\2/')"""
+)
+# Runs until it is told to stop, or until the file `done` appears.
+SERVE = f"""{ROLE}
+trap 'echo stopping; exit 143' TERM
+echo "up as $$$$"
+until [ -e done ]; do sleep 0.05; done"""
+CLUSTER = {"ps": {"replicas": 1}, "worker": {"replicas": 1}}
+ECHO = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+
+
+def shell_job(folder, script, **spec):
+    return write_job(folder, command=["sh", "-c", script], **spec)
+
+
+def start_cluster(folder, **spec):
+    return Running("run", shell_job(folder, SERVE, **CLUSTER | spec), cwd=folder)
+
+
+def pids(run, count=3):
+    found = (run.expect(r"^(\S+) +\| up as (\d+)") for _ in range(count))
+    return {match[1]: int(match[2]) for match in found}
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_logs_are_merged_and_the_result_is_shown(tmp_path):
+    script = """echo "qnd: step=7"; echo "qnd: evaluated step=7 accuracy=0.5"; printf last >&2"""
+    result = qnd("run", shell_job(tmp_path, script, **CLUSTER), cwd=tmp_path)
+
+    assert result.returncode == 0
+    assert {"ps-0     | last", "master-0 | qnd: step=7"} <= set(result.stdout.splitlines())
+    assert "demo succeeded: finished at step 7; accuracy=0.5" in result.stdout
+    assert "\x1b" not in result.stdout
+
+
+def test_arguments_are_expanded_and_relocated_as_a_pod_would_see_them(tmp_path):
+    (tmp_path / "my data").mkdir()
+    job = write_job(
+        tmp_path,
+        command=ECHO,
+        args=["$(A)", "$$(A)", "$(HOME)", "--in=/data/a,/data/b", "/database", "/output/log"],
+        env=[{"name": "B", "value": "{{ b }}"}, {"name": "A", "value": "'$(B)'"}],
+        data=[{"claimName": "c", "mountPath": "/data"}],
+    )
+
+    result = qnd("run", job, "--data=my data:/data", "--output-dir=$(A)", cwd=tmp_path)
+
+    assert json.loads(result.stdout.splitlines()[0].partition("|")[2]) == [
+        *("'{{ b }}'", "$(A)", "$(HOME)", f"--in={tmp_path}/my data/a,{tmp_path}/my data/b"),
+        *("/database", f"{tmp_path}/$(A)/log", f"--output_dir={tmp_path}/$(A)"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "code", "message"),
+    [
+        ({"command": ["sh", "-c", "echo no data; exit 3"]}, 1, "exited with code 3: no data"),
+        ({"command": ["no-such-program"]}, 1, "cannot run no-such-program: No such file"),
+        ({"image": "a"}, 2, "needs a spec.command"),
+        (
+            {"command": ["true"], "data": [{"claimName": "c", "mountPath": "/no/data"}]},
+            2,
+            "--data FOLDER:/no/data",
+        ),
+        (
+            {"command": ["sh", "-c", "sleep 600"], "runPolicy": {"activeDeadlineSeconds": 1}},
+            1,
+            "ran past activeDeadlineSeconds",
+        ),
+        (
+            {"command": ["sh", "-c", "exit 75"], "runPolicy": {"backoffLimit": 1}},
+            1,
+            "more failures than backoffLimit (1)",
+        ),
+    ],
+)
+def test_a_job_that_cannot_succeed_says_why(tmp_path, spec, code, message):
+    result = qnd("run", write_job(tmp_path, **spec), cwd=tmp_path)
+    output = result.stdout + result.stderr
+    assert result.returncode == code
+    assert message in output.splitlines()[-1]
+    assert "Traceback" not in output
+
+
+def test_ctrl_c_stops_the_master_first_and_leaves_no_process(tmp_path):
+    with start_cluster(tmp_path) as run:
+        tasks = pids(run)
+        run.process.send_signal(signal.SIGINT)
+        assert run.finish() == 130
+
+    assert re.findall(r"(\S+) +\| stopping", run.output)[0] == "master-0"
+    assert not any(map(is_alive, tasks.values()))
+
+
+def test_a_second_ctrl_c_kills_tasks_and_their_children(tmp_path):
+    job = shell_job(tmp_path, "trap '' TERM; sleep 600 & echo \"up as $!\"; wait")
+    with Running("run", job, cwd=tmp_path) as run:
+        child = pids(run, 1)["master-0"]
+        run.process.send_signal(signal.SIGINT)
+        run.expect("Ctrl-C again")
+        run.process.send_signal(signal.SIGINT)
+        assert run.finish() == 130
+    wait_until(lambda: not is_alive(child), "the child to end")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
+def test_tasks_do_not_outlive_a_killed_qnd(tmp_path):
+    with start_cluster(tmp_path) as run:
+        tasks = pids(run)
+    wait_until(lambda: not any(map(is_alive, tasks.values())), "the tasks to end")
+
+
+@pytest.mark.parametrize(
+    ("victim", "replaced"),
+    [("worker-0", {"worker-0"}), ("ps-0", {"ps-0", "master-0", "worker-0"})],
+)
+def test_a_killed_task_is_recovered(tmp_path, victim, replaced):
+    with start_cluster(tmp_path) as run:
+        os.kill(pids(run)[victim], signal.SIGKILL)
+        run.expect(f"{victim} was killed by signal 9; restarting")
+        assert set(pids(run, len(replaced))) == replaced
+        (tmp_path / "done").touch()
+        assert run.finish() == 0
+    assert run.output.count("up as") == 3 + len(replaced)
+
+
+def test_the_evaluator_is_waited_for(tmp_path):
+    script = f"{ROLE}; [ $task = chief0 ] || until [ -e done ]; do echo waiting; sleep 0.1; done"
+    with Running(
+        "run", shell_job(tmp_path, script, evaluator={"replicas": 1}), cwd=tmp_path
+    ) as run:
+        for _ in range(5):
+            run.expect("waiting")
+        (tmp_path / "done").touch()
+        assert run.finish() == 0
+
+
+def test_each_task_gets_its_own_gpus_while_they_last(tmp_path):
+    script = 'echo "[$CUDA_VISIBLE_DEVICES] [$QND_GPUS]"'
+    job = shell_job(tmp_path, script, master={"gpus": 1}, worker={"replicas": 2, "gpus": 1})
+
+    result = qnd("run", job, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": "4,6"})
+
+    lines = set(result.stdout.splitlines())
+    assert {"master-0 | [4] [1]", "worker-0 | [6] [1]", "worker-1 | [] []"} <= lines
+    assert "run on the CPU: worker-1" in result.stdout
+
+
+def test_a_program_without_qnd_is_warned_of_its_open_ports(tmp_path):
+    result = qnd("run", shell_job(tmp_path, "true", injectFlags=False, **CLUSTER), cwd=tmp_path)
+    assert "warning: TensorFlow listens on all interfaces" in result.stdout

@@ -1,0 +1,121 @@
+import jinja2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qnd_api.launch import trainer_container
+from qnd_api.status import DefaultImages
+from qnd_api.tasks import Role, TaskId
+from qnd_operator.events import Event
+from qnd_operator.pods import PodBuilder
+from qnd_operator.rendering import render
+from qnd_operator.settings import Settings
+from world import make_job
+
+SETTINGS = Settings(default_cpu_request="100m", default_memory_request="1Gi")
+EVERY_ROLE = {"ps": {"replicas": 1}, "worker": {"replicas": 1}, "evaluator": {"replicas": 1}}
+
+
+def build(role, *, shared=False, **spec):
+    job = make_job(**EVERY_ROLE | spec)
+    job.status.default_images = DefaultImages(cpu="cpu:1", gpu="gpu:1")
+    job.status.ledger.leader_node = "node-a"
+    return PodBuilder(job, SETTINGS, output_is_shared=shared).build(TaskId(role, 0))
+
+
+def claims(pod):
+    sources = (volume.get("persistentVolumeClaim") for volume in pod["spec"]["volumes"])
+    return [source["claimName"] for source in sources if source]
+
+
+def env(container):
+    return {variable["name"]: variable["value"] for variable in container["env"]}
+
+
+def test_only_pods_that_ask_for_gpus_see_any():
+    spec = {"worker": {"replicas": 1, "gpus": 2}}
+    worker, ps = build(Role.WORKER, **spec), build(Role.PS, **spec)
+
+    assert trainer_container(worker)["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    assert [toleration["key"] for toleration in worker["spec"]["tolerations"]] == ["nvidia.com/gpu"]
+    assert "NVIDIA_VISIBLE_DEVICES" not in env(trainer_container(worker))
+    assert env(trainer_container(ps))["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert trainer_container(ps)["image"] == "gpu:1"
+
+
+@pytest.mark.parametrize(
+    ("role", "shared", "mounts", "follows"),
+    [
+        (Role.MASTER, False, True, False),
+        (Role.EVALUATOR, False, True, True),
+        (Role.WORKER, False, False, False),
+        (Role.WORKER, True, True, False),
+        (Role.EVALUATOR, True, True, False),
+    ],
+)
+def test_who_gets_the_output_claim(role, shared, mounts, follows):
+    pod = build(role, shared=shared)
+    assert claims(pod) == (["demo-output"] if mounts else [])
+    assert ("node-a" in str(pod["spec"].get("affinity"))) == follows
+
+
+def test_a_claim_that_is_data_and_output_is_one_volume():
+    data = [{"claimName": "disk", "mountPath": "/data"}]
+    pod = build(Role.MASTER, data=data, output={"claimName": "disk", "subPath": "runs/1"})
+    mounts = {mount["mountPath"]: mount for mount in trainer_container(pod)["volumeMounts"]}
+
+    assert claims(pod) == ["disk"]
+    assert (mounts["/data"]["readOnly"], mounts["/output"]["readOnly"]) == (True, False)
+
+
+def test_a_default_request_never_overrides_or_exceeds_the_users_figures():
+    resources = {"limits": {"memory": "64Mi"}}
+    pod = build(Role.MASTER, master={"resources": resources})
+    assert trainer_container(pod)["resources"] == resources | {"requests": {"cpu": "100m"}}
+
+
+def test_a_template_can_change_all_but_what_makes_the_pod_a_task():
+    template = {
+        "metadata": {"labels": {"team": "a", "tfqnd.dev/role": "x"}},
+        "spec": {"restartPolicy": "Always", "serviceAccountName": "sa", "priority": 1},
+    }
+    pod = build(Role.MASTER, template=template, master={"template": {"spec": {"priority": 2}}})
+
+    assert pod["metadata"]["labels"].items() >= {"team": "a", "tfqnd.dev/role": "master"}.items()
+    assert (pod["spec"]["restartPolicy"], pod["spec"]["priority"]) == ("Never", 2)
+    assert pod["spec"]["automountServiceAccountToken"] is True
+    assert build(Role.MASTER)["spec"]["automountServiceAccountToken"] is False
+
+
+def test_another_image_is_not_forced_to_run_as_ours_does():
+    assert "securityContext" not in trainer_container(build(Role.MASTER, image="other"))
+    assert trainer_container(build(Role.MASTER))["securityContext"]["runAsNonRoot"]
+
+
+@pytest.mark.parametrize(
+    ("gang", "mark"),
+    [
+        ({"gang": "Coscheduling"}, ("scheduling.x-k8s.io/pod-group", "demo")),
+        ({"gang": "Volcano"}, ("scheduling.k8s.io/group-name", "demo")),
+        ({"gang": "Kueue", "queue": "q"}, ("kueue.x-k8s.io/pod-group-total-count", "3")),
+    ],
+)
+def test_the_gang_holds_all_tasks_but_the_evaluator(gang, mark):
+    def marks(role):
+        metadata = build(role, scheduling=gang)["metadata"]
+        return (metadata["labels"] | metadata["annotations"]).items()
+
+    assert mark in marks(Role.PS)
+    assert mark not in marks(Role.EVALUATOR)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.text() | st.sampled_from(["{{ 7 * 7 }}", '"\nkind: x', "no", "007", "\x85\u2028😀"]))
+def test_users_text_stays_text_in_a_template(text):
+    body = render("event", make_job(), namespace="lab", event=Event("Why", text), time="")
+    assert body["message"] == text
+
+
+def test_a_template_refuses_a_missing_value():
+    with pytest.raises(jinja2.UndefinedError, match="storage"):
+        render("output_claim", make_job())

@@ -1,0 +1,55 @@
+"""The `qnd` command as a user runs it: a process of its own."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+QND = Path(sys.executable).with_name("qnd")
+
+
+def qnd(*arguments, **options):
+    command = [QND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
+
+
+def write_job(folder, name="demo", **spec):
+    path = folder / f"{name}.json"
+    job = {"apiVersion": "tfqnd.dev/v1", "kind": "TFQndJob", "metadata": {"name": name}}
+    path.write_text(json.dumps(job | {"spec": spec}))
+    return path
+
+
+class Running:
+    """A command whose output is read while it runs."""
+
+    def __init__(self, *arguments, **options):
+        self.process = subprocess.Popen(
+            [QND, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **options,
+        )
+        self.output = ""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+        print(self.output)
+
+    def expect(self, pattern):
+        """Read on until a line matches."""
+        for line in self.process.stdout:
+            self.output += line
+            if match := re.search(pattern, line):
+                return match
+        raise AssertionError(f"the output ended without {pattern!r}")
+
+    def finish(self):
+        self.output += self.process.stdout.read()
+        return self.process.wait()
