@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.inputs.source import Source
+from qnd.inputs.widening import NotWidenableError, widen
 
 v1 = tf.compat.v1
 
@@ -30,8 +31,33 @@ class NotLiftableError(Exception):
 class Lifted:
     # From a file's name to the dataset of its records.
     records: Callable[[Any], Any]
-    # From a record to what the user's function returns for it.
-    parse: Callable[[Any], Any]
+    # The traced graph's record, and what the user's function returned for it.
+    record: Any
+    returned: Any
+    function: Any
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(tf.nest.flatten(self.returned, expand_composites=True))
+
+    def parser(self) -> Callable[[Any], Any]:
+        """From a record to its example."""
+        pruned = self.function.prune(self.record, self.outputs)
+
+        def parse(record: Any) -> Any:
+            results = pruned(record)
+            for result, output in zip(results, self.outputs, strict=True):
+                result.set_shape(output.shape)  # Pruning forgets the user's own set_shape.
+            return tf.nest.pack_sequence_as(self.returned, results, expand_composites=True)
+
+        return unconverted(parse)
+
+    def batch_parser(self) -> Callable[[Any], Any]:
+        """From a vector of records to their batch. Raises NotWidenableError."""
+        if not all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(self.returned)):
+            raise NotWidenableError("gives values of varying length")
+        widened = widen(self.record, self.outputs)
+        return unconverted(lambda records: tf.nest.pack_sequence_as(self.returned, widened(records)))
 
 
 def lift(source: Source) -> Lifted:
@@ -64,17 +90,14 @@ def lift(source: Source) -> Lifted:
         raise NotLiftableError("uses its reader's key or state")
     if graph.external_captures:
         raise NotLiftableError("uses tensors from outside")
-    records = _records_of(reader.op)
-    pruned = function.prune(record, outputs)
+    records = unconverted(_records_of(reader.op))
+    return Lifted(records=records, record=record, returned=traced["returned"], function=function)
 
-    def parse(record: Any) -> Any:
-        results = pruned(record)
-        for result, output in zip(results, outputs, strict=True):
-            result.set_shape(output.shape)  # Pruning forgets the user's own set_shape.
-        return tf.nest.pack_sequence_as(traced["returned"], results, expand_composites=True)
 
-    unconverted = tf.autograph.experimental.do_not_convert
-    return Lifted(records=unconverted(records), parse=unconverted(parse))
+def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AutoGraph would spend a second on our functions, which have no use for it."""
+    plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(function)
+    return plain
 
 
 def _records_of(reader: Any) -> Callable[[Any], Any]:

@@ -12,10 +12,14 @@ from qnd.errors import UserError
 from qnd.inputs import queues
 from qnd.inputs.lifting import Lifted, NotLiftableError, lift
 from qnd.inputs.source import Source
+from qnd.inputs.widening import NotWidenableError
 
 # Reading several files at once mixes data that was written in sorted order.
 _FILES_AT_ONCE = 4
 _PREFETCHED_BATCHES = 4
+# Parsing many batches in one go spreads the cost of each operation.
+_RECORDS_AT_ONCE = 1024
+_BYTES_AT_ONCE = 8 * 1024 * 1024
 
 
 def build(source: Source) -> Any:
@@ -39,7 +43,7 @@ def build(source: Source) -> Any:
     except NotLiftableError as error:
         reason = str(error)
     else:
-        return _batches(source, _read(source, lifted))
+        return _parse(source, lifted, _read(source, lifted))
     batch = queues.read(source)
     if source.is_training:
         logs.say(f"the input function {reason}, so it runs on queues, which is slower than tf.data")
@@ -54,7 +58,26 @@ def _read(source: Source, lifted: Lifted) -> Any:
     if mix:
         names = names.shuffle(source.filename_capacity)
     records = names.interleave(lifted.records, cycle_length=_FILES_AT_ONCE if mix else 1)
-    return _own_records(source, records).map(lifted.parse)
+    return _own_records(source, records)
+
+
+def _parse(source: Source, lifted: Lifted, records: Any) -> Any:
+    try:
+        if not source.batch_inputs:
+            raise NotWidenableError("makes its own batches")
+        parse_batch = lifted.batch_parser()
+    except NotWidenableError as error:
+        if source.is_training:
+            logs.say(f"the input function {error}, so it runs on each record by itself")
+        return _batches(source, records.map(lifted.parser()))
+    if source.is_training:
+        logs.say("the input function runs on whole batches")
+        records = records.shuffle(source.example_capacity).repeat()
+    example_bytes = sum(t.shape.num_elements() * t.dtype.size for t in lifted.outputs)
+    at_once = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // max(example_bytes, 1))
+    size = source.batch_size
+    chunks = records.batch(size * max(1, at_once // size)).map(parse_batch)
+    return chunks.prefetch(1).rebatch(size)
 
 
 def _own_records(source: Source, dataset: Any) -> Any:
