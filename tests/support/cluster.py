@@ -164,6 +164,11 @@ class Namespace:
     def patch(self, kind, name, patch):
         self.kubectl("patch", kind, name, "--type=merge", "--patch", json.dumps(patch))
 
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+
     def get(self, kind, name):
         """The object, or None."""
         text = self.kubectl("get", kind, name, "--ignore-not-found", "--output=json")

@@ -1,8 +1,10 @@
 """Runs the trainer for tests: in this process where that is honest, else as real tasks."""
 
 import json
+import multiprocessing
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -44,7 +46,9 @@ def scalars(folder: Path, tag: str) -> dict[int, float]:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(folder)).Reload()
-    return {event.step: event.value for event in events.Scalars(tag)}
+    curve = {event.step: event.value for event in events.Scalars(tag)}
+    assert len(curve) == len(events.Scalars(tag)), "the curve is doubled"
+    return curve
 
 
 def write_lines(path: Path, values: Iterable[object]) -> Path:
@@ -83,23 +87,67 @@ def run_in_process(args: Sequence[str], *functions: Callable[..., Any], **option
         qnd.def_run(**options)(*functions)
 
 
+# Forked from a process that has imported TensorFlow, a task starts in no time.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["qnd", "tensorflow", "keras", "training"])
+
+
+def _run_script(folder: Path, argv: list[str], env: Mapping[str, str]) -> None:
+    os.chdir(folder)
+    os.environ.update(env)
+    log = os.open("log", os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    sys.argv = argv
+    sys.path.insert(0, os.path.dirname(argv[0]))
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+class _Fork:
+    """As much of `subprocess.Popen` as tests use."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._process = _FORKS.Process(target=_run_script, args=arguments)
+        self._process.start()
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self, timeout: float | None = None) -> int:
+        self._process.join(timeout)
+        assert self._process.exitcode is not None, f"the task still runs after {timeout} s"
+        return self._process.exitcode
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            os.kill(self._process.pid, number)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
 class TaskProcess:
-    """A script in a process of its own, with its log and result in `folder`."""
+    """A script in a process of its own, with its log and result in `folder`.
+
+    Only a `cold` one goes through Python's whole start-up and exit.
+    """
 
     def __init__(
-        self, folder: Path, script: Path, args: Sequence[str], env: Mapping[str, str]
+        self, folder: Path, script: Path, args: Sequence[str], env: Mapping[str, str], cold: bool
     ) -> None:
         folder.mkdir()
         self.folder = folder
+        argv = [str(script), *args]
+        env = {variables.RESULT_FILE: str(folder / "result"), **env}
         # Importing qnd or TensorFlow here has set some, which would hide a noisy task.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "GRPC_"))}
         with (folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, str(script), *args],
-                cwd=folder,
-                env={**inherited, variables.RESULT_FILE: str(folder / "result"), **env},
-                stdout=log,
-                stderr=subprocess.STDOUT,
+            self.process = (
+                subprocess.Popen(
+                    [sys.executable, *argv], cwd=folder, env=inherited | env, stdout=log, stderr=log
+                )
+                if cold
+                else _Fork(folder, argv, env)
             )
 
     @property
@@ -132,9 +180,30 @@ class Tasks(ExitStack):
         self._folder = folder
 
     def start(
-        self, name: str, *args: str, script: Path = EXAMPLE, env: Mapping[str, str] | None = None
+        self,
+        name: str,
+        *args: str,
+        script: Path = EXAMPLE,
+        env: Mapping[str, str] | None = None,
+        cold: bool = False,
     ) -> TaskProcess:
-        task = TaskProcess(self._folder / name, script, args, env or {})
+        task = TaskProcess(self._folder / name, script, args, env or {}, cold)
         self.callback(task.process.wait)
         self.callback(task.process.kill)
         return task
+
+    def start_job(
+        self, *args: str, ps: int = 0, workers: int = 0, name: str = "", **options: Any
+    ) -> dict[str, TaskProcess]:
+        """A master and these tasks, by name. A replacement needs `self.cluster`."""
+        hosts = (f"localhost:{port}" for port in free_ports(1 + ps + workers))
+        sizes = {"chief": 1, "ps": ps, "worker": workers}
+        self.cluster = {job: [next(hosts) for _ in range(n)] for job, n in sizes.items() if n}
+        names = {
+            f"{'master' if job == 'chief' else job}-{index}": tf_config(self.cluster, job, index)
+            for job, size in sizes.items()
+            for index in range(size)
+        }
+        return {
+            task: self.start(name + task, *args, env=env, **options) for task, env in names.items()
+        }

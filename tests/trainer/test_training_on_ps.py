@@ -31,7 +31,7 @@ def test_the_example_trains_with_an_early_and_a_late_worker(tmp_path: Path) -> N
         early = tasks.start("early", *args, "--task_type=worker")
         ps = tasks.start("ps", *args, "--task_type=ps")
         early.wait_for("waiting for master-0")
-        master = tasks.start("master", *args, "--task_type=master")
+        master = tasks.start("master", *args, "--task_type=master", cold=True)
         master.wait_for("evaluated step=300")
         late = tasks.start("late", *args, "--task_type=worker", "--task_index=1")
 
@@ -55,7 +55,7 @@ def test_the_example_trains_with_an_early_and_a_late_worker(tmp_path: Path) -> N
         assert "warning" not in task.log
 
 
-def test_a_leading_worker_saves_on_sigterm_and_its_peer_exits_75_without_ps(tmp_path: Path) -> None:
+def test_a_leading_worker_saves_on_sigterm_and_its_peers_exit_75(tmp_path: Path) -> None:
     hosts = [f"localhost:{port}" for port in free_ports(4)]
     cluster = {"ps": hosts[:2], "worker": hosts[2:]}
     late_import = tmp_path / "tensorflow_first.py"
@@ -65,7 +65,7 @@ def test_a_leading_worker_saves_on_sigterm_and_its_peer_exits_75_without_ps(tmp_
     with Tasks(tmp_path) as tasks:
         ps = [tasks.start(f"ps{i}", *SAMPLE_FLAGS, env=tf_config(cluster, "ps", i)) for i in (0, 1)]
         leader = tasks.start(
-            "leader", *SAMPLE_FLAGS, script=late_import, env=tf_config(cluster, "worker")
+            "leader", *SAMPLE_FLAGS, script=late_import, env=tf_config(cluster, "worker"), cold=True
         )
         worker = tasks.start("worker", *SAMPLE_FLAGS, env=tf_config(cluster, "worker", 1))
         worker.wait_for(r"step=\d+ loss=")
@@ -73,13 +73,11 @@ def test_a_leading_worker_saves_on_sigterm_and_its_peer_exits_75_without_ps(tmp_
         leader.process.send_signal(signal.SIGTERM)
         assert leader.wait() == 143, leader.log
         saved = leader.result.checkpoint
-        worker.wait_for(rf"(?s)step={saved} .*step={saved} ")
-        for task in ps:
-            task.process.send_signal(signal.SIGTERM)
-            assert task.wait() == 143, task.log
-        assert worker.wait() == 75, worker.log
+        for task in (*ps, worker):
+            assert task.wait(EXIT_SECONDS) == 75, task.log
 
-    assert progress_lines(worker.log)[-1].step == saved
+    assert progress_lines(worker.log)[-1].step <= saved
+    assert {task.result.error for task in ps} == {"ps-0 lost worker-0", "ps-1 lost worker-0"}
     assert (leader.folder / f"output/model.ckpt-{saved}.index").exists()
     assert "lost a ps" in (worker.result.error or "")
     after_import = leader.log.partition("imported\n")[2].splitlines()

@@ -4,11 +4,18 @@ import os
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
+from qnd import logs
 from qnd.errors import UserError
+from qnd.output_folder import replace_text
 
 _INDEX = re.compile(r"model\.ckpt-([0-9]+)\.index")
+_UNFINISHED = re.compile(r"model\.ckpt-[0-9]+\..*\.tempstate[0-9]+")
+_DAMAGED = ".damaged"
+# Only other tools read it: the folder's listing cannot go stale, and this can.
+_STATE = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -16,24 +23,12 @@ class Checkpoints:
     folder: str
     keep: int | None = None
 
-    def prepare(self) -> None:
-        """Find out now, and not at the first save, that the folder cannot be written."""
-        probe = os.path.join(self.folder, ".qnd-write-test")
-        try:
-            tf.io.gfile.makedirs(self.folder)
-            with tf.io.gfile.GFile(probe, "w") as file:
-                file.write("")
-            tf.io.gfile.remove(probe)
-        except tf.errors.OpError as error:
-            raise UserError(f"cannot write to the output folder: {error.message}") from None
-
     def path(self, step: int) -> str:
         return os.path.join(self.folder, f"model.ckpt-{step}")
 
     def steps(self) -> list[int]:
         """Oldest first. TensorFlow writes a checkpoint's index last, so it marks a whole one."""
-        names = tf.io.gfile.listdir(self.folder) if tf.io.gfile.isdir(self.folder) else []
-        return sorted(int(match[1]) for name in names if (match := _INDEX.fullmatch(name)))
+        return sorted(int(match[1]) for name in self._names() if (match := _INDEX.fullmatch(name)))
 
     def latest(self) -> str | None:
         steps = self.steps()
@@ -43,16 +38,71 @@ class Checkpoints:
         """After a save: update the state file that other tools read, and drop old checkpoints."""
         steps = self.steps()
         kept = steps[-self.keep :] if self.keep else steps
+        self._write_state(kept)
+        for step in steps[: -len(kept)]:
+            self.remove(step)
+
+    def remove(self, step: int) -> None:
+        for path in self._files(step):
+            tf.io.gfile.remove(path)
+
+    def to_resume_from(self) -> str | None:
+        """The newest whole checkpoint. Says which it is, and what was wrong with any newer."""
+        names = self._names()
+        for name in names:
+            if _UNFINISHED.fullmatch(name):
+                logs.warn(f"removing {name}, which is left from a save that did not finish")
+                tf.io.gfile.remove(os.path.join(self.folder, name))
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            if damage := self.damage_to(step):
+                damaged[step] = damage
+                continue
+            for newer, why in damaged.items():
+                logs.warn(f"{self.path(newer)} is damaged ({why}): renaming it to *{_DAMAGED}")
+                for path in self._files(newer):
+                    tf.io.gfile.rename(path, path + _DAMAGED, overwrite=True)
+            self._write_state(self.steps())
+            logs.say(f"resuming from {self.path(step)}")
+            return self.path(step)
+        if damaged or _STATE in names:
+            why = "; ".join(f"model.ckpt-{step}: {why}" for step, why in damaged.items())
+            raise UserError(
+                f"{self.folder} was trained in, but holds no whole checkpoint "
+                f"({why or 'it has a checkpoint state file and no model.ckpt-N.index'}): "
+                "restore one, or empty the folder to start from step 0"
+            )
+        logs.say(f"{self.folder} holds no checkpoint: starting from step 0")
+        return None
+
+    def damage_to(self, step: int) -> str | None:
+        """Reads every tensor, which checks its length and its checksum."""
+        try:
+            reader = tf.train.load_checkpoint(self.path(step))
+            for name, dtype in reader.get_variable_to_dtype_map().items():
+                if dtype.is_numpy_compatible:
+                    tensor = reader.get_tensor(name)
+                    if dtype.is_floating and np.isnan(tensor).any():
+                        return f"{name} holds NaN"
+        except (tf.errors.OpError, RuntimeError, IndexError, ValueError) as error:
+            cause = str(getattr(error, "message", error)).strip().splitlines()[0]
+            if "Permission denied" in cause:
+                raise UserError(f"cannot read {self.path(step)}: {cause}") from None
+            return cause
+        return None
+
+    def _write_state(self, kept: list[int]) -> None:
         # Relative names, so that the folder can be moved.
         lines = [f'model_checkpoint_path: "model.ckpt-{kept[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"\n' for step in kept]
-        state = os.path.join(self.folder, "checkpoint")
-        with tf.io.gfile.GFile(f"{state}.tmp", "w") as file:
-            file.write("".join(lines))
-        tf.io.gfile.rename(f"{state}.tmp", state, overwrite=True)
-        names = tf.io.gfile.listdir(self.folder)
-        for step in steps[: -len(kept)]:
-            # The index goes first, so that a half-deleted checkpoint never looks whole.
-            old = [name for name in names if name.startswith(f"model.ckpt-{step}.")]
-            for name in sorted(old, key=lambda name: not name.endswith(".index")):
-                tf.io.gfile.remove(os.path.join(self.folder, name))
+        replace_text(os.path.join(self.folder, _STATE), "".join(lines))
+
+    def _names(self) -> list[str]:
+        return list(tf.io.gfile.listdir(self.folder)) if tf.io.gfile.isdir(self.folder) else []
+
+    def _files(self, step: int) -> list[str]:
+        """The index first, so that a checkpoint that is half gone never looks whole."""
+        prefix = f"model.ckpt-{step}."
+        own = [n for n in self._names() if n.startswith(prefix) and not n.endswith(_DAMAGED)]
+        own.sort(key=lambda name: not name.endswith(".index"))
+        return [os.path.join(self.folder, name) for name in own]

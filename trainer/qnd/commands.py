@@ -99,6 +99,7 @@ def _run_config() -> RunConfig:
         save_checkpoints_steps=FLAGS.save_checkpoints_steps,
         save_checkpoints_secs=FLAGS.save_checkpoints_secs,
         num_cores=FLAGS.num_cores,
+        stall_timeout_secs=FLAGS.stall_timeout_secs,
         log_device_placement=FLAGS.log_device_placement,
         cluster=find_cluster(**{name: getattr(FLAGS, name) for name in standard_flags.CLUSTER}),
     )

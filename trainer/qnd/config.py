@@ -10,6 +10,8 @@ from qnd.errors import UsageError
 
 DEFAULT_CHECKPOINT_SECS = 600
 DEFAULT_SUMMARY_STEPS = 100
+# Longer than a first step that compiles, or a save, should take.
+DEFAULT_STALL_SECS = 600
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class RunConfig:
     _: dataclasses.KW_ONLY
     num_cores: int = 0
     log_device_placement: bool = False
+    stall_timeout_secs: float = DEFAULT_STALL_SECS
     cluster: Cluster = field(default_factory=find_cluster)
 
     def __post_init__(self) -> None:

@@ -39,6 +39,9 @@ class Training(Protocol):
 
     def save(self, checkpoint: str) -> None: ...
 
+    def nan_variable(self) -> str | None:
+        """The name of a variable that holds a NaN, if any does."""
+
 
 class Engine(Protocol):
     def serve(self) -> None:

@@ -21,3 +21,9 @@ class PeerLostError(QndError):
     """Another task went away. A new attempt may well succeed."""
 
     exit_code = exit_codes.TRANSIENT
+
+
+class StalledError(QndError):
+    """The work has stopped advancing. A new attempt may well succeed."""
+
+    exit_code = exit_codes.TRANSIENT

@@ -1,6 +1,7 @@
 """How a command ends: one message, an exit code, and the result file, on every way out."""
 
 import dataclasses
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,10 @@ from qnd import logs, signals
 from qnd.errors import QndError
 from qnd_api import variables
 from qnd_api.result import Result
+
+# Each restart imports TensorFlow again, and a sixth of that is collections that free nothing.
+_IMPORTING_GC_THRESHOLD = 500_000
+_USUAL_GC_THRESHOLD = gc.get_threshold()[0]
 
 _result = Result()
 
@@ -31,9 +36,20 @@ def fail(error: QndError) -> NoReturn:
     raise SystemExit(error.exit_code) from None
 
 
+def abort(error: QndError) -> NoReturn:
+    """Fail from any thread, while the main one may be stuck where no exception reaches it."""
+    try:
+        fail(error)
+    finally:
+        os._exit(error.exit_code)
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     """Run a command's body. The user's own exceptions keep their tracebacks."""
+    if gc.get_threshold()[0] == _IMPORTING_GC_THRESHOLD:
+        gc.freeze()
+        gc.set_threshold(_USUAL_GC_THRESHOLD)
     try:
         with signals.handled_by(signals.stop_now):
             yield
@@ -59,6 +75,7 @@ def cover_start_up() -> None:
         # The kernel drops a signal for which a container's first process has no handler.
         signal.signal(signal.SIGTERM, signals.stop_now)
     if os.environ.get(variables.RESULT_FILE):
+        gc.set_threshold(_IMPORTING_GC_THRESHOLD)
         print_traceback = sys.excepthook
 
         def hook(

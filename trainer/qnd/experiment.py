@@ -41,7 +41,8 @@ class Experiment:
             if cluster.task.role == PS:
                 engine.serve()
             elif is_evaluator and evaluation:
-                evaluation.follow(Checkpoints(self.estimator.model_dir), self.train_steps)
+                checkpoints = Checkpoints(self.estimator.model_dir)
+                evaluation.follow(checkpoints, self.train_steps, config.stall_timeout_secs)
             elif self.train_input_fn:
                 loop.train(
                     engine,

@@ -34,7 +34,7 @@ def silence_tensorflow() -> None:
     """Turn TensorFlow's own logs off, unless the user chose a level. Never touches stderr."""
     imported = "tensorflow" in sys.modules
     # Importing TensorFlow sets the variable to 1 when it is unset.
-    if os.environ.get(_LEVEL_VARIABLE) not in ((None, "1") if imported else (None,)):
+    if os.environ.get(_LEVEL_VARIABLE) not in (None, str(_FATAL), "1" if imported else None):
         return
     os.environ[_LEVEL_VARIABLE] = str(_FATAL)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

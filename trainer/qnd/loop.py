@@ -1,9 +1,10 @@
 """The one training loop. It owns checkpoints, evaluation, summaries, progress and signals."""
 
+import math
 import time
 from contextlib import ExitStack, closing
 
-from qnd import logs, signals
+from qnd import logs, output_folder, signals, watchdog
 from qnd.checkpoints import Checkpoints
 from qnd.config import DEFAULT_CHECKPOINT_SECS, RunConfig
 from qnd.engine import Engine, InputFn, Steps, Training
@@ -15,6 +16,8 @@ from qnd.summaries import Summaries
 
 # Leaves room for a model that gathers gradients over many batches for each global step.
 _MAX_STEPS_WITHOUT_ADVANCE = 1000
+_TRAINING = "training"
+_NAN_ADVICE = "lower the learning rate, and check the data and any log or division in the model"
 
 
 def train(
@@ -27,25 +30,26 @@ def train(
 ) -> None:
     """Do this task's share of training up to the global step `until`."""
     checkpoints = Checkpoints(str(config.model_dir), config.keep_checkpoint_max)
-    checkpoint = None
-    if config.is_chief:
-        checkpoints.prepare()
-        checkpoint = checkpoints.latest()
-    with engine.training(input_fn) as training, ExitStack() as stack:
-        step = training.start(checkpoint, until)
-        if checkpoint:
-            logs.say(f"resuming from {checkpoint}")
-        progress = Progress(step=step, steps=until, resumed_from=step if checkpoint else None)
-        stop = stack.enter_context(signals.deferred())
-        leader = None
+    with ExitStack() as outer:
+        checkpoint = None
         if config.is_chief:
-            leader = _Leader(training, config, checkpoints, evaluation, progress, stop)
-            stack.enter_context(closing(leader))
-        _take_steps(training, progress, leader, stop, until)
-        if leader:
-            leader.finish()
-        else:
-            progress.print()
+            outer.enter_context(output_folder.claimed(checkpoints.folder))
+            checkpoint = checkpoints.to_resume_from()
+        with engine.training(input_fn) as training, ExitStack() as stack:
+            step = training.start(checkpoint, until)
+            progress = Progress(step=step, steps=until, resumed_from=step if checkpoint else None)
+            stop = stack.enter_context(signals.deferred())
+            # Only from here: peers that wait for a node or an image are no stall.
+            stack.enter_context(watchdog.watching(config.stall_timeout_secs, _TRAINING))
+            leader = None
+            if config.is_chief:
+                leader = _Leader(training, config, checkpoints, evaluation, progress, stop)
+                stack.enter_context(closing(leader))
+            _take_steps(training, progress, leader, stop, until)
+            if leader:
+                leader.finish(until)
+            else:
+                progress.print()
     logs.say(f"this task took {progress.taken} steps")
 
 
@@ -68,9 +72,14 @@ def _take_steps(
                 "train_op never advances the global step: pass "
                 "global_step=tf.compat.v1.train.get_global_step() to the optimizer's minimize"
             )
+        if steps.loss is not None and math.isnan(steps.loss):
+            raise UserError(f"the loss became NaN by step {steps.global_step}: {_NAN_ADVICE}")
+        has_advanced = steps.global_step != progress.step
         progress.add(steps)
         if leader:
             leader.after(steps)
+        if has_advanced:
+            watchdog.beat(_TRAINING)
         if steps.finished:
             return
 
@@ -98,6 +107,7 @@ class _Leader:
         )
         self._summary_schedule = Every(start=progress.step, steps=config.save_summary_steps)
         self._summaries = Summaries(checkpoints.folder)
+        self._summaries.forget_from(progress.step + 1)
         self._summarized_step, self._summarized_time = progress.step, time.monotonic()
 
     def plan(self, pace: int) -> tuple[int, bool]:
@@ -116,10 +126,12 @@ class _Leader:
             # Counted from here, or a slow evaluation would leave no time to train.
             self._save_schedule.done(steps.global_step)
 
-    def finish(self) -> None:
+    def finish(self, until: int | None) -> None:
         self._progress.add(Steps(global_step=self._training.halt()))
-        if not self._save():
+        if not self._save() and not self._saves:
             self._progress.print()
+        if not self._stop:
+            output_folder.mark_finished(self._checkpoints.folder, until)
         self._evaluate()
 
     def close(self) -> None:
@@ -135,9 +147,17 @@ class _Leader:
     def _save(self) -> bool:
         if self._progress.checkpoint == self._progress.step:
             return False
-        self._training.save(self._checkpoints.path(self._progress.step))
-        self._checkpoints.tidy()
+        step = self._progress.step
+        watchdog.beat("saving")
         self._summaries.flush()
+        if not (poisoned := self._training.nan_variable()):
+            self._training.save(self._checkpoints.path(step))
+            # Workers go on stepping during a save. A NaN stays, so it shows now if it got in.
+            if poisoned := self._training.nan_variable():
+                self._checkpoints.remove(step)
+        if poisoned:
+            raise UserError(f"{poisoned} became NaN by step {step}, so is not saved: {_NAN_ADVICE}")
+        self._checkpoints.tidy()
         self._saves += 1
         self._progress.saved()
         return True

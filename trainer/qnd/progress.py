@@ -41,7 +41,8 @@ class Progress:
         self.print()
 
     def print_if_due(self) -> None:
-        if time.monotonic() - self._printed_time >= SECONDS_PER_LINE:
+        # The last step gets one line, when it has been saved.
+        if self.step != self._steps and time.monotonic() - self._printed_time >= SECONDS_PER_LINE:
             self.print()
 
     def print(self) -> None:

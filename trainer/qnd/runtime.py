@@ -12,6 +12,11 @@ from qnd.errors import UserError
 
 v1 = tf.compat.v1
 
+# A replaced pod has a new address, which gRPC would not look up for 30 s.
+_QUICK_RECONNECTS = (
+    "grpc.dns_min_time_between_resolutions_ms=500,grpc.max_reconnect_backoff_ms=1000"
+)
+
 # TensorFlow cannot stop a server, so a process keeps its own to the end.
 _servers: dict[int, Any] = {}
 
@@ -43,6 +48,7 @@ def start_server(config: RunConfig) -> str:
     cluster = config.cluster
     address = cluster.addresses[cluster.task]
     if address.port not in _servers:
+        os.environ.setdefault("TF_GRPC_DEFAULT_OPTIONS", _QUICK_RECONNECTS)
         _bypass_proxy({peer.host for peer in cluster.addresses.values()})
         try:
             server = tf.distribute.Server(

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -24,6 +25,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._number: int | None = None
+        self._time = 0.0
 
     def __bool__(self) -> bool:
         return self._number is not None
@@ -31,7 +33,10 @@ class StopRequest:
     def note(self, number: int, frame: FrameType | None) -> None:
         if self._number == number == signal.SIGINT:
             raise Stopped(number)  # Whoever presses Ctrl-C twice does not want to wait.
-        self._number = number
+        self._number, self._time = number, time.monotonic()
+
+    def seconds_ago(self) -> float:
+        return time.monotonic() - self._time
 
     def honour(self) -> None:
         if self._number is not None:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from qnd.config import DEFAULT_CHECKPOINT_SECS, DEFAULT_SUMMARY_STEPS
+from qnd.config import DEFAULT_CHECKPOINT_SECS, DEFAULT_STALL_SECS, DEFAULT_SUMMARY_STEPS
 from qnd.flags import add_flag
 
 Group = Mapping[str, Mapping[str, Any]]
@@ -57,6 +57,11 @@ TRAINING: Group = {
     "save_checkpoints_secs": _flag(
         f"seconds between checkpoints; {DEFAULT_CHECKPOINT_SECS} if neither flag is given",
         type=seconds,
+    ),
+    "stall_timeout_secs": _flag(
+        "print stacks and exit 75 if the step does not advance for this long; 0 for never",
+        type=count,
+        default=DEFAULT_STALL_SECS,
     ),
 }
 

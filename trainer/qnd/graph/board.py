@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.cluster import Task
+from qnd.graph.sessions import DroppableSession
 
 v1 = tf.compat.v1
 
@@ -51,7 +52,7 @@ class Board:
         config.device_filters[:] = sorted({task.device, ps.device})
         # There is nothing to optimise, and trying costs time at each call's first use.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
-        self._session = _UnclosedSession(target, graph, config)
+        self._session = DroppableSession(target, graph, config)
 
     def is_reachable(self) -> bool:
         """Whether tensors pass both ways. The ps may not find this task's name at first."""
@@ -89,10 +90,3 @@ class Board:
 
     def _insert(self, keys: Any, values: Any) -> Any:
         return tf.raw_ops.LookupTableInsertV2(table_handle=self._table, keys=keys, values=values)
-
-
-class _UnclosedSession(v1.Session):  # type: ignore[misc,name-defined]
-    """A board's last use lets its ps exit, and closing would then wait for that ps in vain."""
-
-    def __del__(self) -> None:
-        pass

@@ -10,7 +10,7 @@ from qnd import runtime
 from qnd.config import RunConfig
 from qnd.engine import InputFn, Training
 from qnd.errors import PeerLostError, UsageError
-from qnd.graph import evaluating, replicas
+from qnd.graph import evaluating, replicas, serving
 from qnd.graph.model import build_model
 from qnd.graph.training import SessionTraining
 from qnd.spec import ModeKeys
@@ -28,7 +28,7 @@ class GraphEngine:
         runtime.limit_threads(config.num_cores)
 
     def serve(self) -> None:
-        replicas.serve(self._config)
+        serving.serve(self._config)
 
     @contextmanager
     def training(self, input_fn: InputFn) -> Iterator[Training]:
@@ -44,12 +44,13 @@ class GraphEngine:
                 yield alone
             return
         try:
-            with closing(replicas.ReplicaTraining(model, config)) as replica:
-                yield replica
-                replica.leave()
+            # Not closed after an error or a stop: the ps may be gone, and closing would hang.
+            replica = replicas.ReplicaTraining(model, config)
+            yield replica
+            replica.leave()
         except _PEER_ERRORS as error:
-            cause = error.message.strip().splitlines()[0]
-            raise PeerLostError(f"{config.cluster.task} lost a ps: {cause}") from None
+            cause = type(error).__name__
+            raise PeerLostError(f"{config.cluster.task} lost a ps ({cause})") from None
 
     def evaluate(
         self, input_fn: InputFn, checkpoint: str, steps: int | None, tick: Callable[[], None]

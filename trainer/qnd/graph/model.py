@@ -14,6 +14,7 @@ from qnd.config import RunConfig
 from qnd.engine import InputFn
 from qnd.errors import UserError
 from qnd.graph import keras_layers
+from qnd.inputs.tuning import tuned
 from qnd.spec import EstimatorSpec, ModeKeys
 
 v1 = tf.compat.v1
@@ -125,7 +126,7 @@ def build_model(
 def _next_batch(returned: Any) -> tuple[Any, list[Any]]:
     if not isinstance(returned, tf.data.Dataset):
         return returned, []
-    iterator = v1.data.make_initializable_iterator(returned)
+    iterator = v1.data.make_initializable_iterator(tuned(returned))
     return iterator.get_next(), [iterator.initializer]
 
 

@@ -27,18 +27,6 @@ _LOST_STEPS_SECONDS = 5.0
 _LOST_STEPS_FACTOR = 3
 # A name that does not resolve yet should not be asked for in a tight loop.
 _PEER_POLL_SECONDS = 0.2
-# Lets the answers to the last calls leave the ps.
-_LINGER_SECONDS = 0.3
-
-
-def serve(config: RunConfig) -> None:
-    task = config.cluster.task
-    own = Board(runtime.start_server(config), task, task, runtime.session_config(config))
-    logs.say(f"{task} is serving at {config.cluster.addresses[task]}")
-    while not own.read(board.RELEASED)[0]:
-        time.sleep(_PEER_POLL_SECONDS)
-    time.sleep(_LINGER_SECONDS)
-    logs.say("the job has ended")
 
 
 class ReplicaTraining:
@@ -73,7 +61,8 @@ class ReplicaTraining:
             self._board.write({board.READY: 0, board.LIMIT: 0, board.FINISHED: 0})
             self._step = self._steps.start(checkpoint, until)
             self._board.write({board.CLAIMED: self._step, board.LIMIT: until or MAX_STEP})
-            self._board.write({board.READY: 1})
+            for each in self._boards:
+                each.write({board.READY: 1})
         else:
             self._board.write({board.left(self._cluster.task): 0})
             network.wait_for(
@@ -112,12 +101,12 @@ class ReplicaTraining:
     def save(self, checkpoint: str) -> None:
         self._steps.save(checkpoint)
 
-    def close(self) -> None:
-        self._steps.close()
+    def nan_variable(self) -> str | None:
+        return self._steps.nan_variable()
 
     def leave(self) -> None:
         """End this task's part in a job that went well."""
-        self.close()
+        self._steps.close()
         if not self._cluster.is_leader:
             self._write_last(self._board, board.left(self._cluster.task))
             return

@@ -1,6 +1,7 @@
 """Takes training steps in one session."""
 
-from contextlib import ExitStack, closing
+import math
+from contextlib import ExitStack
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ import tensorflow as tf
 from qnd.engine import Steps
 from qnd.errors import UserError
 from qnd.graph.model import Model
+from qnd.graph.sessions import DroppableSession
 
 v1 = tf.compat.v1
 
@@ -28,9 +30,10 @@ class SessionTraining:
             summary = v1.summary.merge_all()
             self._summary = tf.constant(b"") if summary is None else summary
             self._init = v1.global_variables_initializer()
-        self._session = self._stack.enter_context(
-            closing(v1.Session(target, model.graph, session_config))
-        )
+            self._has_nan = {
+                v.op.name: _has_nan(v) for v in v1.global_variables() if v.dtype.is_floating
+            }
+        self._session = DroppableSession(target, model.graph, session_config)
 
     def start(self, checkpoint: str | None, until: int | None) -> int:
         if checkpoint:
@@ -67,7 +70,7 @@ class SessionTraining:
             self._has_read = True
             taken += 1
             examples += int(size)
-            if self._until is not None and step >= self._until:
+            if math.isnan(loss) or (self._until is not None and step >= self._until):
                 break
         return Steps(
             global_step=int(step),
@@ -84,5 +87,15 @@ class SessionTraining:
     def save(self, checkpoint: str) -> None:
         self._model.save(self._session, checkpoint)
 
+    def nan_variable(self) -> str | None:
+        found = self._session.run(self._has_nan)
+        return next((name for name, has_nan in found.items() if has_nan), None)
+
     def close(self) -> None:
         self._stack.close()
+        self._session.close()
+
+
+def _has_nan(variable: Any) -> Any:
+    with v1.colocate_with(variable):
+        return tf.reduce_any(tf.math.is_nan(variable))

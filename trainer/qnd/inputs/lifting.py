@@ -57,7 +57,9 @@ class Lifted:
         if not all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(self.returned)):
             raise NotWidenableError("gives values of varying length")
         widened = widen(self.record, self.outputs)
-        return unconverted(lambda records: tf.nest.pack_sequence_as(self.returned, widened(records)))
+        return unconverted(
+            lambda records: tf.nest.pack_sequence_as(self.returned, widened(records))
+        )
 
 
 def lift(source: Source) -> Lifted:

@@ -30,7 +30,9 @@ def widen(record: Any, outputs: Sequence[Any]) -> Callable[[Any], list[Any]]:
     varying = {record.ref()}
     for op in ops:
         if op.op_def.is_stateful or op.control_inputs:
-            what = "draws random numbers" if "Random" in op.type else f"has a {op.type} with effects"
+            what = (
+                "draws random numbers" if "Random" in op.type else f"has a {op.type} with effects"
+            )
             raise NotWidenableError(what)
         if any(tensor.ref() in varying for tensor in op.inputs):
             varying.update(tensor.ref() for tensor in op.outputs)

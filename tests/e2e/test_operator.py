@@ -1,0 +1,125 @@
+"""The operator's own faults, and what it tells of itself."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from cluster import wait_until
+from qnd_operator.inspector import REQUESTS_PER_SECOND
+from shell_jobs import CLUSTER, TASKS, ShellJob
+
+# A deaf watch is the real kopf with its events dropped, and less patience than in production.
+DEAF_OPERATOR = """
+from qnd_operator import controller, main, store
+controller.DEAF_SECONDS = 1
+controller.RESYNC_SECONDS = 0.5
+store.Store.heard = lambda *_, **__: None
+main.main()
+"""
+
+
+def metrics(cluster):
+    families = text_string_to_metric_families(cluster.operator_get("/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+
+
+@pytest.mark.exclusive
+def test_an_operator_that_was_away_forgets_nothing_and_counts_nothing_twice(cluster, namespace):
+    lost, done = ShellJob(namespace, "lost", **CLUSTER), ShellJob(namespace, "done")
+    calm = ShellJob(namespace, "calm")
+    lost.running()
+    lost.shell("master-0", "touch /output/hold")
+    lost.evict("ps-0")
+    before = lost.uids()
+    lost.wait(phase="Restarting")
+    done.running()
+    calm.wait(phase="Running", progress={"step": 1, "steps": 9, "loss": 0.5})
+    version = namespace.get("qnd", "calm")["metadata"]["resourceVersion"]
+
+    with cluster.operator_stopped():
+        lost.shell("master-0", "rm /output/hold")
+        lost.delete("worker-0")
+        done.exit("master-0", 0)
+
+    assert lost.replaced_since(before, attempt=2, disruptions=1, failures=0) == TASKS
+    done.wait(phase="Succeeded", restarts=0)
+    assert namespace.get("qnd", "calm")["metadata"]["resourceVersion"] == version
+    ShellJob(namespace, "bad", template={"spec": {"nope": 1}}).wait(reason="AdmissionRefused")
+    found = metrics(cluster)
+    assert found["qnd_api_errors_total", "400"] > 0
+    assert found["qnd_restarts_total", "disruption"] == 1
+    assert (found["qnd_jobs", "Running"], found["qnd_jobs", "Succeeded"]) == (2, 1)
+    assert found[("qnd_reconcile_seconds_count",)] > 0
+    assert ("qnd_queue_depth",) in found
+
+    if cluster.provider == "local":
+        with cluster.api_server_stopped():
+            pass
+        calm.exit("master-0", 0)
+        calm.wait(phase="Succeeded", restarts=0)
+        (operator,) = cluster.system.list("pods")
+        assert operator["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+@pytest.mark.exclusive
+def test_reading_progress_has_a_fixed_budget(cluster, namespace):
+    # At one request for each job and round, these would be half as much again as the budget.
+    script = "trap exit TERM; echo qnd: step=1; sleep 3600 & wait"
+    tiny = {"resources": {"requests": {"cpu": "1m", "memory": "8Mi"}}}
+    for number in range(3 * REQUESTS_PER_SECOND):
+        ShellJob(namespace, f"job{number}", script, master=tiny)
+    wait_until(
+        lambda: all("progress" in job.get("status", {}) for job in namespace.list("qnd")),
+        "all jobs to show their progress",
+    )
+
+    def reads():
+        return metrics(cluster)["qnd_api_requests_total", "GET"]
+
+    start, before = time.monotonic(), reads()
+    made = wait_until(lambda: (made := reads() - before) >= 60 and made, "a few rounds")
+    # The slack is for a resync's lists.
+    assert made <= REQUESTS_PER_SECOND * (time.monotonic() - start) + 5
+
+
+@contextlib.contextmanager
+def outside(cluster, namespace, *command):
+    """An operator that is a process here, with a kubeconfig. Yields a probe of its liveness."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = [f"--namespace={namespace.name}", f"--port={port}"]
+    operator = subprocess.Popen([*command, *options], env=cluster.env)
+
+    def liveness():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/healthz").status
+        except urllib.error.URLError as error:
+            return getattr(error, "code", None)
+
+    try:
+        wait_until(liveness, "the operator to start")
+        yield liveness
+    finally:
+        operator.terminate()
+        assert operator.wait(30) == 0
+
+
+@pytest.mark.exclusive
+def test_outside_the_cluster_it_runs_jobs_and_is_live_unless_its_watch_is_deaf(cluster, namespace):
+    with cluster.operator_stopped():
+        with outside(
+            cluster, namespace, Path(sys.executable).with_name("qnd-operator")
+        ) as liveness:
+            ShellJob(namespace, "heard", "true").wait(phase="Succeeded")
+            assert liveness() == 200
+        with outside(cluster, namespace, sys.executable, "-c", DEAF_OPERATOR) as liveness:
+            wait_until(lambda: liveness() == 503, "the liveness probe to fail")

@@ -1,0 +1,19 @@
+"""The `tf.data` options with which every input is read."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def tuned(dataset: Any) -> Any:
+    """Turn the autotuner off, unless the user has asked for it.
+
+    Its thread can miss the news that its iterator is being destroyed, and then holds up the
+    task's exit for up to a minute. Without it, AUTOTUNE means as many calls as there are threads.
+    """
+    # `options()` itself warns inside a graph.
+    if dataset._options_attr.autotune.enabled is not None:
+        return dataset
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
