@@ -69,7 +69,7 @@ class Chaos:
             return min((at for name in trainers for at in self._step_times(name)), default=None)
 
         stepped_at = wait_until(first_step_of_replacement, f"{task} to be replaced", poll=1)
-        if stepped_at < 0:  # The job had no steps left to take.
+        if stepped_at < 0:  # The job ended first.
             return
         if task == "worker-0":
             self.rejoins.append(stepped_at - lost_at)
@@ -183,7 +183,9 @@ def schedule(faults: int, rng: random.Random) -> list[tuple[str, str, bool]]:
 def describe(label: str, seconds: list[float]) -> None:
     if seconds:
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-        print(f"{label:38} {len(seconds):3}  median {statistics.median(seconds):5.1f} s  ({spread})")
+        print(
+            f"{label:38} {len(seconds):3}  median {statistics.median(seconds):5.1f} s  ({spread})"
+        )
 
 
 def report(chaos: Chaos) -> bool:

@@ -1,5 +1,6 @@
 """The TFQndJob resource."""
 
+import re
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -11,6 +12,12 @@ from qnd_api.status import JobStatus
 # Leaves room for `-evaluator-0` and `-tensorboard` in a DNS label.
 MAX_NAME_LENGTH = 50
 NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+
+def to_job_name(text: str) -> str:
+    """The nearest valid name."""
+    name = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (name if name[:1].isalpha() else f"job-{name}")[:MAX_NAME_LENGTH].rstrip("-")
 
 
 class Metadata(Model):

@@ -1,4 +1,4 @@
-"""The one error that the command shows without a traceback."""
+"""Errors that the command shows without a traceback."""
 
 import click
 
@@ -8,3 +8,7 @@ class UserError(click.ClickException):
 
     # 1 is kept for a job that failed.
     exit_code = 2
+
+
+class TimedOutError(UserError):
+    exit_code = 3

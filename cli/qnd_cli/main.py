@@ -3,15 +3,48 @@
 Command modules import what is slow inside their functions, so that `--help` is quick.
 """
 
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
 import click
 
-from qnd_cli.commands import run
+from qnd_api import exit_codes
+from qnd_cli.commands import control, files, offline, options, starting, watching
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # As an exception, a signal lets helper pods be removed.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(exit_codes.TERMINATED))
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(exit_codes.SIGNAL_BASE + signal.SIGINT)
+
+
+@click.group(
+    cls=_Group,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[
+        *(offline.init, starting.run, starting.submit),
+        *(watching.list_jobs, watching.status, watching.logs, watching.wait, watching.board),
+        *(control.suspend, control.resume, control.scale, control.delete),
+        *(files.push, files.pull, offline.validate, offline.convert, offline.completion),
+    ],
+)
+@options.cluster_options
 @click.version_option(package_name="tfqnd")
+def qnd() -> None:
+    """Train TensorFlow models on Kubernetes, or as processes on this machine.
+
+    Exit codes: 0 done, 1 the job failed, 2 a mistake or no cluster, 3 timed out, 130 Ctrl-C.
+    """
+
+
 def main() -> None:
-    """Train TensorFlow models on Kubernetes, or as processes on this machine."""
-
-
-main.add_command(run.run)
+    qnd(prog_name="kubectl qnd" if Path(sys.argv[0]).stem == "kubectl-qnd" else "qnd")

@@ -8,12 +8,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
 
 import aiohttp
 from pydantic_core import from_json, to_json
 
-from qnd_api import names
 from qnd_api.model import Json
 from qnd_operator import metrics
 from qnd_operator.credentials import Credentials
@@ -24,29 +22,6 @@ MAX_THROTTLED_TRIES = 5
 MAX_RETRY_AFTER_SECONDS = 60
 # The pods of a 500-task job are 50 KB each.
 PAGE_SIZE = 200
-
-
-class Resource(NamedTuple):
-    api_version: str
-    plural: str
-
-    def path(self, namespace: str | None, name: str = "") -> str:
-        root = "api" if self.api_version == "v1" else "apis"
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        return f"/{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
-
-
-JOBS = Resource(names.API_VERSION, names.PLURAL)
-PODS = Resource("v1", "pods")
-EVENTS = Resource("v1", "events")
-SERVICES = Resource("v1", "services")
-CLAIMS = Resource("v1", "persistentvolumeclaims")
-DEPLOYMENTS = Resource("apps/v1", "deployments")
-NETWORK_POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
-POD_GROUPS = {
-    "Coscheduling": Resource("scheduling.x-k8s.io/v1alpha1", "podgroups"),
-    "Volcano": Resource("scheduling.volcano.sh/v1beta1", "podgroups"),
-}
 
 
 class ApiError(Exception):

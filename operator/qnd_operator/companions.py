@@ -5,15 +5,15 @@ import hashlib
 import json
 from collections.abc import Awaitable, Iterable
 
-from qnd_api import names
+from qnd_api import names, resources
 from qnd_api.job import Job
 from qnd_api.model import Json
 from qnd_api.quantities import parse_quantity
+from qnd_api.resources import Resource
 from qnd_api.spec import DEFAULT_STORAGE
 from qnd_api.tasks import Cause
-from qnd_operator import client as api
 from qnd_operator import obstacles, tensorboard, volumes
-from qnd_operator.client import ApiError, Client, Resource
+from qnd_operator.client import ApiError, Client
 from qnd_operator.obstacles import ObstacleError
 from qnd_operator.pod_states import missing_claim
 from qnd_operator.rendering import render
@@ -45,8 +45,8 @@ class Companions:
         policy = render("network_policy", job) if job.spec.network_policy else None
         await all_of(
             [
-                self._apply(api.SERVICES, render("service", job)),
-                self._apply_or_remove(api.NETWORK_POLICIES, job.metadata.name, policy),
+                self._apply(resources.SERVICES, render("service", job)),
+                self._apply_or_remove(resources.NETWORK_POLICIES, job.metadata.name, policy),
                 self._provide_output(),
                 self._provide_pod_group(),
             ]
@@ -55,14 +55,16 @@ class Companions:
     async def provide_tensorboard(self) -> None:
         job, name = self._job, names.tensorboard(self._job.metadata.name)
         if not job.spec.tensorboard.enabled:
-            await all_of(self._remove(kind, name) for kind in (api.DEPLOYMENTS, api.SERVICES))
+            await all_of(
+                self._remove(kind, name) for kind in (resources.DEPLOYMENTS, resources.SERVICES)
+            )
             return
-        await self._apply(api.SERVICES, render("tensorboard_service", job))
+        await self._apply(resources.SERVICES, render("tensorboard_service", job))
         # Started first, it would take the disk to a node where the leader may not fit.
         if node := job.status.ledger.leader_node:
             follows = volumes.output_claim_name(job) and not self.output_is_shared
             body = tensorboard.deployment(job, self._settings, node=node if follows else None)
-            await self._apply(api.DEPLOYMENTS, body)
+            await self._apply(resources.DEPLOYMENTS, body)
 
     async def _provide_output(self) -> None:
         job, name = self._job, volumes.output_claim_name(self._job)
@@ -71,11 +73,11 @@ class Companions:
         if job.spec.output.makes_claim:
             storage = job.spec.output.storage or DEFAULT_STORAGE
             body = render("output_claim", job, storage=storage)
-            claim = await self._find_or_create(api.CLAIMS, body)
+            claim = await self._find_or_create(resources.CLAIMS, body)
             if claim["metadata"].get("labels", {}).get(names.JOB_LABEL) != job.metadata.name:
                 advice = "name it in output.claimName to use it, or rename the job"
                 raise ObstacleError(Cause("NameTaken", f"claim {name} is not qnd's: {advice}"))
-        elif found := await self._client.get(api.CLAIMS.path(self._namespace, name)):
+        elif found := await self._client.get(resources.CLAIMS.path(self._namespace, name)):
             claim = found
         else:
             raise ObstacleError(missing_claim(name))
@@ -90,7 +92,7 @@ class Companions:
             self._claim["spec"]["resources"]["requests"]["storage"]
         ):
             change = {"op": "replace", "path": "/spec/resources/requests/storage", "value": wanted}
-            await self._patch(api.CLAIMS, self._claim, [change])
+            await self._patch(resources.CLAIMS, self._claim, [change])
 
     async def _provide_pod_group(self) -> None:
         gang = self._job.spec.scheduling.gang
@@ -99,7 +101,7 @@ class Companions:
                 if await self._client.get("/apis/kueue.x-k8s.io") is None:
                     raise _gang_missing(gang)
             elif gang:
-                resource = api.POD_GROUPS[gang]
+                resource = resources.POD_GROUPS[gang]
                 body = render("pod_group", self._job, api_version=resource.api_version)
                 await self._apply(resource, body)
         except ApiError as error:
@@ -116,7 +118,7 @@ class Companions:
             raise obstacles.name_taken(body["kind"], body["metadata"]["name"])
         annotations = found["metadata"].get("annotations", {})
         # A Service's spec never varies, and holds addresses that the server chose.
-        if annotations.get(_DIGEST) != digest and resource != api.SERVICES:
+        if annotations.get(_DIGEST) != digest and resource != resources.SERVICES:
             marked = annotations | {_DIGEST: digest}
             changes = [
                 {"op": "add", "path": "/spec", "value": body["spec"]},

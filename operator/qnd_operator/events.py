@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from qnd_api.job import Job
+from qnd_api.resources import EVENTS
 from qnd_api.status import JobStatus, Phase
-from qnd_operator.client import EVENTS, ApiError, Client
+from qnd_operator.client import ApiError, Client
 from qnd_operator.rendering import render
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,9 @@ from typing import Any
 
 from qnd_api import names
 from qnd_api.progress import ProgressLine, parse_line
+from qnd_api.resources import EVENTS, POD_GROUPS, PODS
 from qnd_api.tasks import Cause, Role, TaskState
-from qnd_operator.client import EVENTS, POD_GROUPS, PODS, ApiError, Client
+from qnd_operator.client import ApiError, Client
 from qnd_operator.store import JobKey, Pod
 from qnd_operator.view import View
 

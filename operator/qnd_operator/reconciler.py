@@ -10,10 +10,11 @@ from pydantic import ValidationError
 from qnd_api.job import Job
 from qnd_api.model import Json
 from qnd_api.planner import Plan, plan
+from qnd_api.resources import JOBS, PODS
 from qnd_api.status import DefaultImages, JobStatus
 from qnd_api.tasks import Cause, TaskId, TaskState
 from qnd_operator import metrics, obstacles
-from qnd_operator.client import JOBS, PODS, ApiError, Client
+from qnd_operator.client import ApiError, Client
 from qnd_operator.companions import Companions, all_of
 from qnd_operator.events import Event, EventWriter, transitions
 from qnd_operator.inspector import Inspector

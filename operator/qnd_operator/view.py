@@ -5,7 +5,8 @@ from typing import Any
 
 from qnd_api import names
 from qnd_api.model import Json
-from qnd_operator.client import JOBS, PODS, Client
+from qnd_api.resources import JOBS, PODS
+from qnd_operator.client import Client
 from qnd_operator.settings import Settings
 from qnd_operator.store import JobKey, Store, job_store, pod_store
 

@@ -4,7 +4,7 @@ import pytest
 
 from qnd_cli.errors import UserError
 from qnd_cli.manifests.documents import MAX_BYTES, read_documents
-from qnd_cli.manifests.jobs import read_one_job
+from qnd_cli.manifests.jobs import find_jobs, parse_job
 
 JOB = """\
 apiVersion: tfqnd.dev/v1
@@ -23,6 +23,11 @@ AS_JSON = {
     "spec": {"command": ["python", "tr\u00e4in/\U0001f600.py"], "worker": {"replicas": 2}},
 }
 CLAIM = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+
+
+def read_one_job(path):
+    (document,) = find_jobs(path, read_documents(path))
+    return parse_job(document)
 
 
 @pytest.fixture
@@ -92,7 +97,7 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(
         (JOB.replace("    replicas", "\treplicas"), ":8: not valid YAML: .* not tabs"),
         (JOB + "  args: [*.txt]\n", ":9: "),
         (JOB.replace("\U0001f600", "").encode("latin-1"), ":6: not UTF-8"),
-        (f"{JOB}---\n{JOB}", "holds 2 jobs"),
+        ("kind: TFJob", "with `qnd convert`"),
         (json.dumps(CLAIM), "holds no TFQndJob, only PersistentVolumeClaim"),
         ("", "holds no TFQndJob"),
         ("import qnd", ":1: expected an object"),

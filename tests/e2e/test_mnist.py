@@ -39,6 +39,8 @@ def test_fashion_mnist_trains_on_ps_master_and_workers(records, namespace, tmp_p
             "--eval_file=/data/eval-*.tfrecords",
         ],
         data=[{"claimName": "fashion-mnist", "mountPath": "/data"}],
+        # The GPUs are fake, and the trainer would refuse to go on without them.
+        env=[{"name": "QND_GPUS", "value": "0"}],
         master={"gpus": 1},
         worker={"replicas": 2, "gpus": 1},
         ps={"replicas": 1},

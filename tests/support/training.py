@@ -23,8 +23,10 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/mnist_simple.py"
 SAMPLE = ROOT / "examples/data/fashion-mnist"
 SAMPLE_FLAGS = (f"--train_file={SAMPLE}/train-*", f"--eval_file={SAMPLE}/eval-*")
+STEPPING = r"step=\d+ .*loss="
+EXIT_SECONDS = 30
 # Only a failing test waits this long. A busy machine starts TensorFlow slowly.
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 150
 
 
 def progress_lines(log: str) -> list[ProgressLine]:
@@ -74,17 +76,25 @@ def command_line(*args: str) -> Iterator[None]:
 
     with (
         mock.patch.object(sys, "argv", ["train.py", *args]),
-        mock.patch.dict(vars(FLAGS), _declarations={}, _values=None),
+        mock.patch.dict(vars(FLAGS), _declarations={}, _defaults={}, _values=None),
         mock.patch.object(exits, "_result", Result()),
     ):
         yield
 
 
-def run_in_process(args: Sequence[str], *functions: Callable[..., Any], **options: bool) -> None:
+def run_in_process(args: Sequence[str], *functions: Callable[..., Any], **options: bool) -> Any:
     import qnd
 
     with command_line(*args):
-        qnd.def_run(**options)(*functions)
+        return qnd.def_run(**options)(*functions)
+
+
+def weights(folder: Path) -> dict[str, Any]:
+    """The newest checkpoint's values."""
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 # Forked from a process that has imported TensorFlow, a task starts in no time.
@@ -193,9 +203,15 @@ class Tasks(ExitStack):
         return task
 
     def start_job(
-        self, *args: str, ps: int = 0, workers: int = 0, name: str = "", **options: Any
+        self,
+        *args: str,
+        ps: int = 0,
+        workers: int = 0,
+        name: str = "",
+        master: Sequence[str] = (),
+        **options: Any,
     ) -> dict[str, TaskProcess]:
-        """A master and these tasks, by name. A replacement needs `self.cluster`."""
+        """A master, with its own flags too, and these tasks. A replacement needs `self.cluster`."""
         hosts = (f"localhost:{port}" for port in free_ports(1 + ps + workers))
         sizes = {"chief": 1, "ps": ps, "worker": workers}
         self.cluster = {job: [next(hosts) for _ in range(n)] for job, n in sizes.items() if n}
@@ -205,5 +221,8 @@ class Tasks(ExitStack):
             for index in range(size)
         }
         return {
-            task: self.start(name + task, *args, env=env, **options) for task, env in names.items()
+            task: self.start(
+                name + task, *args, *(master if task == "master-0" else ()), env=env, **options
+            )
+            for task, env in names.items()
         }

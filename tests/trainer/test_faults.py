@@ -5,23 +5,15 @@ import signal
 import pytest
 
 from training import (
+    EXIT_SECONDS,
     SAMPLE_FLAGS,
-    Tasks,
+    STEPPING,
     evaluation_lines,
     progress_lines,
     scalars,
     steps_taken,
     tf_config,
 )
-
-STEPPING = r"step=\d+ .*loss="
-EXIT_SECONDS = 30
-
-
-@pytest.fixture
-def tasks(tmp_path):
-    with Tasks(tmp_path) as started:
-        yield started
 
 
 @pytest.mark.parametrize("victim", ["ps-0", "master-0"])

@@ -47,7 +47,15 @@ def test_tasks_see_each_example_once_an_epoch(
 
     seen = [
         take(
-            Source(function=function, mode="train", files=paths, batch_size=10, shard=i, shards=3),
+            Source(
+                function=function,
+                mode="train",
+                shuffles=True,
+                files=paths,
+                batch_size=10,
+                shard=i,
+                shards=3,
+            ),
             2,
         )
         for i in range(3)

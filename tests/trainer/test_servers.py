@@ -9,10 +9,10 @@ import pytest
 import tensorflow as tf
 
 import qnd
-from qnd import network, runtime
+from qnd import board, network, runtime
 from qnd.cluster import PS, Task, find_cluster
 from qnd.errors import UserError
-from qnd.graph import board, replicas
+from qnd.graph import replicas
 from qnd.graph.model import build_model
 from training import free_ports
 

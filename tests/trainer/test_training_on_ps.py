@@ -5,6 +5,7 @@ from pathlib import Path
 
 from training import (
     EXAMPLE,
+    EXIT_SECONDS,
     SAMPLE_FLAGS,
     Tasks,
     evaluation_lines,
@@ -14,8 +15,6 @@ from training import (
     steps_taken,
     tf_config,
 )
-
-EXIT_SECONDS = 30
 
 
 def test_the_example_trains_with_an_early_and_a_late_worker(tmp_path: Path) -> None:

@@ -1,23 +1,57 @@
 """Train a TensorFlow model on many machines."""
 
-from qnd import exits, logs
-from qnd.commands import def_run
+from typing import Any
+
+from qnd import exits, export, inputs, logs
+from qnd.commands import def_evaluate, def_infer, def_run, def_serve, def_train_and_evaluate
 from qnd.config import RunConfig
 from qnd.estimator import Estimator
+from qnd.experiment import EvalSpec, TrainSpec, train_and_evaluate
+from qnd.exporters import FinalExporter, LatestExporter
 from qnd.flags import FLAGS, FlagAdder, add_flag, add_required_flag
-from qnd.spec import EstimatorSpec, ModeKeys
+from qnd.model_function import from_keras
+from qnd.spec import EstimatorSpec, ModeKeys, ModelFnOps
 
 __all__ = [
     "FLAGS",
     "Estimator",
     "EstimatorSpec",
+    "EvalSpec",
+    "FinalExporter",
     "FlagAdder",
+    "LatestExporter",
     "ModeKeys",
+    "ModelFnOps",
     "RunConfig",
+    "TrainSpec",
     "add_flag",
     "add_required_flag",
+    "def_evaluate",
+    "def_infer",
     "def_run",
+    "def_serve",
+    "def_train_and_evaluate",
+    "export",
+    "from_keras",
+    "inputs",
+    "train_and_evaluate",
 ]
+
+# `tf.estimator` only lent these its name. They still live in `tf.compat.v1.train`.
+_SESSION_HOOKS = {
+    *("SessionRunHook", "SessionRunArgs", "SessionRunContext", "SessionRunValues"),
+    *("FeedFnHook", "FinalOpsHook", "GlobalStepWaiterHook", "LoggingTensorHook", "NanTensorHook"),
+    *("ProfilerHook", "SecondOrStepTimer", "StepCounterHook", "StopAtStepHook", "SummarySaverHook"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SESSION_HOOKS:
+        raise AttributeError(f"qnd has no {name}: docs/porting.md lists what it has")
+    import tensorflow as tf
+
+    return getattr(tf.compat.v1.train, name)
+
 
 logs.silence_tensorflow()
 exits.cover_start_up()

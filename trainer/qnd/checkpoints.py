@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from qnd import logs
+from qnd.config import RunConfig
 from qnd.errors import UserError
 from qnd.output_folder import replace_text
 
@@ -22,6 +25,12 @@ _STATE = "checkpoint"
 class Checkpoints:
     folder: str
     keep: int | None = None
+    keep_every_hours: float | None = None
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "Checkpoints":
+        hours = config.keep_checkpoint_every_n_hours
+        return cls(str(config.model_dir), config.keep_checkpoint_max, hours)
 
     def path(self, step: int) -> str:
         return os.path.join(self.folder, f"model.ckpt-{step}")
@@ -34,13 +43,34 @@ class Checkpoints:
         steps = self.steps()
         return self.path(steps[-1]) if steps else None
 
-    def tidy(self) -> None:
+    def newest_whole_step(self) -> int | None:
+        return next((step for step in reversed(self.steps()) if not self.damage_to(step)), None)
+
+    def to_use(self) -> str:
+        """The checkpoint to evaluate, infer or export with. It changes nothing in the folder."""
+        step = self.newest_whole_step()
+        if step is None:
+            raise UserError(f"{self.folder} holds no whole checkpoint: train first")
+        if step != self.steps()[-1]:
+            logs.warn(f"using {self.path(step)}, since the newer checkpoints are damaged")
+        return self.path(step)
+
+    def tidy(self, *, spare: int | None = None) -> None:
         """After a save: update the state file that other tools read, and drop old checkpoints."""
         steps = self.steps()
-        kept = steps[-self.keep :] if self.keep else steps
-        self._write_state(kept)
-        for step in steps[: -len(kept)]:
-            self.remove(step)
+        kept = {*(steps[-self.keep :] if self.keep else steps), *self._milestones(steps), spare}
+        self._write_state([step for step in steps if step in kept])
+        for step in steps:
+            if step not in kept:
+                self.remove(step)
+
+    def _milestones(self, steps: list[int]) -> Iterator[int]:
+        due = 0.0
+        for step in steps if self.keep_every_hours else ():
+            saved_at = tf.io.gfile.stat(f"{self.path(step)}.index").mtime_nsec / 1e9
+            if saved_at >= due:
+                due = saved_at + 3600 * (self.keep_every_hours or 0)
+                yield step
 
     def remove(self, step: int) -> None:
         for path in self._files(step):
@@ -106,3 +136,19 @@ class Checkpoints:
         own = [n for n in self._names() if n.startswith(prefix) and not n.endswith(_DAMAGED)]
         own.sort(key=lambda name: not name.endswith(".index"))
         return [os.path.join(self.folder, name) for name in own]
+
+
+def check_fit(checkpoint: str, shapes: Mapping[str, Any]) -> None:
+    """Raise unless the checkpoint has a value of the right shape for each of these variables."""
+    try:
+        saved = dict(tf.train.list_variables(checkpoint))
+    except (tf.errors.OpError, ValueError):
+        raise UserError(
+            f"{checkpoint} is no checkpoint: give a path like DIR/model.ckpt-100"
+        ) from None
+    for name, shape in shapes.items():
+        if name not in saved or not tf.TensorShape(shape).is_compatible_with(saved[name]):
+            raise UserError(
+                f"{checkpoint} does not fit the model, whose {name} has shape {shape} and is "
+                f"{saved.get(name, 'missing')} there: use another output folder"
+            ) from None

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qnd import logs
@@ -62,6 +62,15 @@ class Cluster:
     @property
     def is_leader(self) -> bool:
         return self.task == self.trainers[0]
+
+    def led_by_master(self) -> "Cluster":
+        """The same tasks, with a worker that leads as the master and the others moved up."""
+        if self.tasks(MASTER) or not self.addresses:
+            return self
+        first, *others = self.tasks(WORKER)
+        names = {first: Task(MASTER)} | {task: Task(WORKER, task.index - 1) for task in others}
+        addresses = {names.get(task, task): address for task, address in self.addresses.items()}
+        return replace(self, task=names.get(self.task, self.task), addresses=addresses)
 
     def spec(self) -> dict[str, list[str]]:
         """The cluster as `tf.train.ClusterSpec` takes it."""

@@ -5,15 +5,18 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from qnd.arguments import refusing_unknown
 from qnd.cluster import PS, Cluster, find_cluster
 from qnd.errors import UsageError
 
 DEFAULT_CHECKPOINT_SECS = 600
 DEFAULT_SUMMARY_STEPS = 100
+DEFAULT_KEPT_CHECKPOINTS = 5
 # Longer than a first step that compiles, or a save, should take.
 DEFAULT_STALL_SECS = 600
 
 
+@refusing_unknown
 @dataclass(frozen=True)
 class RunConfig:
     model_dir: str | os.PathLike[str] | None = None
@@ -22,11 +25,15 @@ class RunConfig:
     save_checkpoints_steps: int | None = None
     save_checkpoints_secs: float | None = None
     session_config: Any = None
-    keep_checkpoint_max: int | None = 5
+    keep_checkpoint_max: int | None = DEFAULT_KEPT_CHECKPOINTS
+    keep_checkpoint_every_n_hours: float | None = None
+    # Progress lines at these steps, beside the one each second.
+    log_step_count_steps: int | None = None
     _: dataclasses.KW_ONLY
     num_cores: int = 0
     log_device_placement: bool = False
     stall_timeout_secs: float = DEFAULT_STALL_SECS
+    profile_steps: tuple[int, int] | None = None
     cluster: Cluster = field(default_factory=find_cluster)
 
     def __post_init__(self) -> None:
@@ -34,7 +41,7 @@ class RunConfig:
             raise UsageError("give save_checkpoints_steps or save_checkpoints_secs, not both")
 
     def replace(self, **changes: Any) -> "RunConfig":
-        return dataclasses.replace(self, **changes)
+        return RunConfig(**vars(self) | changes)
 
     @property
     def task_type(self) -> str:

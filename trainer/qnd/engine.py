@@ -1,11 +1,12 @@
 """What the loop needs from whatever computes. The loop never sees a tensor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 InputFn = Callable[..., Any]
+Hooks = Sequence[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +19,21 @@ class Steps:
     taken: int = 0
     examples: int = 0
     loss: float | None = None
-    # A serialized `Summary`.
+    # If a summary was asked for: a serialized `Summary`, and more to put in it.
     summary: bytes | None = None
+    scalars: Mapping[str, float] = field(default_factory=dict)
     # No more steps will come: the input has ended, or the leader has.
     finished: bool = False
+    # No more steps can come, because a peer was told to stop. The model can still be saved.
+    interrupted: bool = False
 
 
 class Training(Protocol):
+    # The `tf.TypeSpec`s of a batch, in the input's structure.
+    input_spec: Any
+    # Whether the task steps only when its leader does, and so cannot tell a stall from a pause.
+    follows_leader: bool
+
     def start(self, checkpoint: str | None, until: int | None) -> int:
         """Get the model ready to train up to step `until`, and return its global step.
 
@@ -34,8 +43,11 @@ class Training(Protocol):
     def run(self, steps: int, *, summarize: bool) -> Steps:
         """Take up to this many steps, none past `until`. A summary describes the last."""
 
-    def halt(self) -> int:
-        """On the leader: let the other tasks' steps land, allow no more, return the global step."""
+    def halt(self, *, stopping: bool) -> int:
+        """Take no more steps, and return the global step. The leader lets the others' land first.
+
+        `stopping` means that training is not over, but this task must go.
+        """
 
     def save(self, checkpoint: str) -> None: ...
 
@@ -44,13 +56,28 @@ class Training(Protocol):
 
 
 class Engine(Protocol):
-    def serve(self) -> None:
-        """Be a ps until the job ends."""
+    @property
+    def only_serves(self) -> bool:
+        """Whether this task just lends its devices to the others."""
 
-    def training(self, input_fn: InputFn) -> AbstractContextManager[Training]:
+    def serve(self) -> None:
+        """Do that until the job ends."""
+
+    def training(self, input_fn: InputFn, hooks: Hooks = ()) -> AbstractContextManager[Training]:
         """Leaving the context without an exception ends this task's part in the job."""
 
     def evaluate(
-        self, input_fn: InputFn, checkpoint: str, steps: int | None, tick: Callable[[], None]
+        self,
+        input_fn: InputFn,
+        checkpoint: str,
+        steps: int | None,
+        tick: Callable[[], None],
+        hooks: Hooks = (),
     ) -> Mapping[str, Any]:
         """Metrics, `loss` and `global_step`. `tick` is called between batches, and may raise."""
+
+    def predict(self, input_fn: InputFn, checkpoint: str, hooks: Hooks = ()) -> Iterator[Any]:
+        """Each batch's predictions, as NumPy arrays."""
+
+    def export(self, folder: str, checkpoint: str, receiver_fn: InputFn | None) -> None:
+        """Write a SavedModel. Without `receiver_fn` it takes what the training input gave."""

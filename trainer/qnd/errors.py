@@ -1,5 +1,8 @@
 """Failures that qnd can explain. A command prints their message, and no traceback."""
 
+import re
+from typing import Any
+
 from qnd_api import exit_codes
 
 
@@ -17,6 +20,14 @@ class UsageError(UserError):
     exit_code = exit_codes.USAGE
 
 
+class NanError(UserError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"{what} became NaN by step {step}: lower the learning rate, "
+            "and check the data and any log or division in the model"
+        )
+
+
 class PeerLostError(QndError):
     """Another task went away. A new attempt may well succeed."""
 
@@ -27,3 +38,11 @@ class StalledError(QndError):
     """The work has stopped advancing. A new attempt may well succeed."""
 
     exit_code = exit_codes.TRANSIENT
+
+
+def describe_op_error(error: Any) -> str:
+    """The one line of a `tf.errors.OpError` that says what happened, without its stacks."""
+    text = re.sub(r"\{\{[^}]*\}\} ?", "", str(error.message).partition("Original stack trace")[0])
+    lines = [line for line in text.splitlines() if line.strip() and not line[0].isspace()]
+    noise = ("Graph execution", "Detected at", "Node: ", "Errors may", "Input Source", "Additional")
+    return next((line for line in lines if not line.startswith(noise)), type(error).__name__)[:300]

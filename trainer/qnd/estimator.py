@@ -1,25 +1,29 @@
-"""`Estimator`: a model function and its folder, with `tf.estimator`'s methods.
+"""`Estimator`: a model and its folder, with `tf.estimator`'s methods.
 
 TensorFlow is imported inside the methods, so that `import qnd` and flag errors stay quick.
 """
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
 
 from qnd import logs, paths
+from qnd.arguments import refusing_unknown
 from qnd.config import RunConfig
-from qnd.engine import Engine, InputFn
+from qnd.engine import Engine, Hooks, InputFn
 from qnd.errors import UserError
+from qnd.exporters import export_version
+from qnd.model_function import KerasModel
 
 
 class Estimator:
+    @refusing_unknown
     def __init__(
         self,
-        model_fn: Callable[..., Any],
+        model_fn: Callable[..., Any] | KerasModel,
         model_dir: str | os.PathLike[str] | None = None,
         config: RunConfig | None = None,
         params: Mapping[str, Any] | None = None,
@@ -35,10 +39,17 @@ class Estimator:
         paths.check_scheme(self.model_dir, "model_dir")
         self.model_fn = model_fn
         self.config = config.replace(model_dir=self.model_dir)
-        self.params = dict(params or {})
+        self.params = {} if params is None else params
 
     @cached_property
     def engine(self) -> Engine:
+        from qnd import runtime
+
+        runtime.prepare(self.config)
+        if isinstance(self.model_fn, KerasModel):
+            from qnd.keras_engine.engine import KerasEngine
+
+            return KerasEngine(self.model_fn, self.config, self.params)
         from qnd.graph.engine import GraphEngine
 
         return GraphEngine(self.model_fn, self.config, self.params)
@@ -48,8 +59,26 @@ class Estimator:
 
         return Checkpoints(self.model_dir).latest()
 
+    def eval_dir(self, name: str | None = None) -> str:
+        return paths.eval_dir(self.model_dir, name)
+
+    def get_variable_names(self) -> list[str]:
+        import tensorflow as tf
+
+        return [name for name, _ in tf.train.list_variables(self._checkpoint(None))]
+
+    def get_variable_value(self, name: str) -> Any:
+        import tensorflow as tf
+
+        return tf.train.load_variable(self._checkpoint(None), name)
+
+    @refusing_unknown
     def train(
-        self, input_fn: InputFn, *, steps: int | None = None, max_steps: int | None = None
+        self,
+        input_fn: InputFn,
+        hooks: Hooks | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
     ) -> "Estimator":
         """Train for `steps` more steps, to the global step `max_steps`, or to the input's end."""
         from qnd import loop
@@ -60,25 +89,64 @@ class Estimator:
                 raise UserError("give steps or max_steps, not both")
             if len(self.config.cluster.trainers) > 1:
                 raise UserError("several tasks share one global step: give max_steps, not steps")
-            max_steps = max(Checkpoints(self.model_dir).steps(), default=0) + steps
-        loop.train(self.engine, input_fn, self.config, until=max_steps)
+            max_steps = (Checkpoints(self.model_dir).newest_whole_step() or 0) + steps
+        if self.engine.only_serves:
+            self.engine.serve()
+        else:
+            loop.train(self.engine, input_fn, self.config, until=max_steps, hooks=hooks or ())
         return self
 
+    @refusing_unknown
     def evaluate(
         self,
         input_fn: InputFn,
         steps: int | None = None,
-        *,
+        hooks: Hooks | None = None,
         checkpoint_path: str | None = None,
         name: str | None = None,
     ) -> dict[str, Any]:
         """The metrics, `loss` and `global_step` of a checkpoint, by default the newest."""
         from qnd.evaluation import Evaluation
 
-        checkpoint = checkpoint_path or self.latest_checkpoint()
-        if checkpoint is None:
-            raise UserError(f"{self.model_dir} holds no checkpoint to evaluate: train first")
-        with closing(
-            Evaluation(self.engine, input_fn, model_dir=self.model_dir, steps=steps, name=name)
-        ) as evaluation:
+        checkpoint = self._checkpoint(checkpoint_path)
+        evaluation = Evaluation(
+            self.engine, input_fn, folder=self.eval_dir(name), steps=steps, hooks=hooks or ()
+        )
+        with closing(evaluation):
             return evaluation.run(checkpoint)
+
+    @refusing_unknown
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: Sequence[str] | str | None = None,
+        hooks: Hooks | None = None,
+        checkpoint_path: str | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[Any]:
+        """Predictions in the input's order, as NumPy values."""
+        from qnd.inputs.diagnosis import naming_bad_files
+        from qnd.predictions import each_example, select
+
+        checkpoint = self._checkpoint(checkpoint_path)
+        with naming_bad_files(input_fn):
+            for batch in self.engine.predict(input_fn, checkpoint, hooks or ()):
+                wanted = select(batch, predict_keys)
+                yield from each_example(wanted) if yield_single_examples else [wanted]
+
+    @refusing_unknown
+    def export_saved_model(
+        self,
+        export_dir_base: str | os.PathLike[str],
+        serving_input_receiver_fn: InputFn | None = None,
+        *,
+        checkpoint_path: str | None = None,
+    ) -> bytes:
+        """Write a SavedModel to a new numbered folder. Returns its path as `tf.estimator` did."""
+        base, checkpoint = os.fspath(export_dir_base), self._checkpoint(checkpoint_path)
+        return os.fsencode(export_version(self.engine, base, checkpoint, serving_input_receiver_fn))
+
+    def _checkpoint(self, chosen: str | None) -> str:
+        from qnd.checkpoints import Checkpoints
+
+        return chosen or Checkpoints(self.model_dir).to_use()

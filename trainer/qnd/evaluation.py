@@ -1,14 +1,16 @@
 """Evaluating checkpoints and reporting the metrics, by the leader or by an evaluator."""
 
 import numbers
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from qnd import exits, logs, output_folder, watchdog
 from qnd.checkpoints import Checkpoints
-from qnd.engine import Engine, InputFn
+from qnd.engine import Engine, Hooks, InputFn
+from qnd.inputs.diagnosis import naming_bad_files
 from qnd.summaries import Summaries
 from qnd_api.progress import EvaluationLine
 
@@ -22,18 +24,24 @@ class Evaluation:
         engine: Engine,
         input_fn: InputFn,
         *,
-        model_dir: str,
+        folder: str,
         steps: int | None = None,
+        hooks: Hooks = (),
         every_saves: int = 1,
-        name: str | None = None,
+        first_after_secs: float = 0,
+        throttle_secs: float = 0,
+        on_result: Callable[[str, int, dict[str, float]], None] | None = None,
     ) -> None:
-        self._engine, self._input_fn, self._steps = engine, input_fn, steps
-        self._folder = os.path.join(model_dir, f"eval_{name}" if name else "eval")
-        self._every_saves = every_saves
+        self._engine, self._input_fn, self._steps, self._hooks = engine, input_fn, steps, hooks
+        self._folder, self._on_result = folder, on_result
+        self._every_saves, self._throttle_secs = every_saves, throttle_secs
+        self._not_before = time.monotonic() + first_after_secs
         self._summaries: Summaries | None = None
+        self.last_results: dict[str, Any] | None = None
 
     def is_due(self, saves: int) -> bool:
-        return self._every_saves > 0 and saves % self._every_saves == 0
+        is_its_turn = self._every_saves > 0 and saves % self._every_saves == 0
+        return is_its_turn and time.monotonic() >= self._not_before
 
     def run(self, checkpoint: str, tick: Callable[[], None] = lambda: None) -> dict[str, Any]:
         def after_batch() -> None:
@@ -41,20 +49,35 @@ class Evaluation:
             tick()
 
         watchdog.beat(_EVALUATING)
-        results = dict(self._engine.evaluate(self._input_fn, checkpoint, self._steps, after_batch))
+        self._not_before = time.monotonic() + self._throttle_secs
+        with naming_bad_files(self._input_fn):
+            results = self.last_results = dict(
+                self._engine.evaluate(
+                    self._input_fn, checkpoint, self._steps, after_batch, self._hooks
+                )
+            )
         step = int(results["global_step"])
         metrics = {
             name: float(value)
             for name, value in results.items()
             if name != "global_step" and isinstance(value, numbers.Real)
         }
-        self._summaries = self._summaries or Summaries(self._folder)
+        self._write_summary(step, metrics)
+        exits.record(metrics=metrics)
+        logs.line(EvaluationLine(step=step, metrics=metrics))
+        if self._on_result:
+            self._on_result(checkpoint, step, metrics)
+        return results
+
+    def _write_summary(self, step: int, metrics: dict[str, float]) -> None:
+        try:
+            self._summaries = self._summaries or Summaries(self._folder)
+        except tf.errors.OpError as error:  # A read-only copy of a model can be evaluated too.
+            logs.warn(f"cannot write the metrics to {self._folder}: {error.message}")
+            return
         self._summaries.forget_from(step)
         self._summaries.write(step, metrics)
         self._summaries.flush()
-        exits.record(metrics=metrics)
-        logs.line(EvaluationLine(step=step, metrics=metrics))
-        return results
 
     def follow(self, checkpoints: Checkpoints, until: int | None, stall_timeout: float) -> None:
         """Evaluate checkpoints as the leader saves them, and its last one for certain."""

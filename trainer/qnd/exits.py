@@ -1,5 +1,6 @@
 """How a command ends: one message, an exit code, and the result file, on every way out."""
 
+import atexit
 import dataclasses
 import gc
 import os
@@ -47,9 +48,6 @@ def abort(error: QndError) -> NoReturn:
 @contextmanager
 def reported() -> Iterator[None]:
     """Run a command's body. The user's own exceptions keep their tracebacks."""
-    if gc.get_threshold()[0] == _IMPORTING_GC_THRESHOLD:
-        gc.freeze()
-        gc.set_threshold(_USUAL_GC_THRESHOLD)
     try:
         with signals.handled_by(signals.stop_now):
             yield
@@ -74,17 +72,31 @@ def cover_start_up() -> None:
     if os.getpid() == 1 and threading.current_thread() is threading.main_thread():
         # The kernel drops a signal for which a container's first process has no handler.
         signal.signal(signal.SIGTERM, signals.stop_now)
+    print_traceback = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, QndError) and not hasattr(sys, "ps1"):  # Not at a prompt.
+            fail(error)
+        print_traceback(kind, error, trace)
+        _write_result(_describe(error))
+
+    sys.excepthook = hook
     if os.environ.get(variables.RESULT_FILE):
         gc.set_threshold(_IMPORTING_GC_THRESHOLD)
-        print_traceback = sys.excepthook
+        atexit.register(_write_last_result)
 
-        def hook(
-            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-        ) -> None:
-            print_traceback(kind, error, traceback)
-            _write_result(_describe(error))
 
-        sys.excepthook = hook
+def end_start_up() -> None:
+    if gc.get_threshold()[0] == _IMPORTING_GC_THRESHOLD:
+        gc.freeze()
+        gc.set_threshold(_USUAL_GC_THRESHOLD)
+
+
+def _write_last_result() -> None:
+    """For a program that uses an Estimator and no command."""
+    # An empty result would hide the log's last line, which may tell why the program gave up.
+    if _result != Result():
+        _write_result(_result.error)
 
 
 def _describe(error: BaseException) -> str:

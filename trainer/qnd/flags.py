@@ -26,6 +26,7 @@ class Flags:
 
     def __init__(self) -> None:
         self._declarations: dict[str, _Declaration] = {}
+        self._defaults: dict[str, Any] = {}
         self._values: dict[str, Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -40,6 +41,14 @@ class Flags:
         if self._values[name] is None and declaration and declaration.options.get("required"):
             self._parse()
         return self._values[name]
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """Give declared flags, qnd's own too, other defaults."""
+        for name, default in defaults.items():
+            if name not in self._declarations:
+                raise AttributeError(f"no flag --{name} is declared: call qnd.def_run first")
+            self._defaults[name] = default
+        self._values = None
 
     # These begin with an underscore so that they can never hide a user's flag.
 
@@ -62,6 +71,7 @@ class Flags:
             if not strict:
                 options.pop("required", None)
             parser.add_argument(f"--{name}", *declaration.aliases, **options)
+        parser.set_defaults(**self._defaults)
         return parser
 
 

@@ -1,6 +1,7 @@
 """What a task prints, and what TensorFlow is kept from printing."""
 
 import ctypes
+import functools
 import logging
 import mmap
 import os
@@ -26,6 +27,11 @@ def say(text: str) -> None:
     line(f"qnd: {text}")
 
 
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)
+
+
 def warn(text: str) -> None:
     print(f"qnd: warning: {text}", file=sys.stderr, flush=True)
 
@@ -45,6 +51,8 @@ def silence_tensorflow() -> None:
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     # Graph models are what qnd runs, so notices that they are old help nobody.
+    if record.module == "basic_session_run_hooks":  # The user asked for it, with a hook.
+        return True
     return record.levelno >= logging.WARNING and "deprecated" not in record.getMessage()
 
 

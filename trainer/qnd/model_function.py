@@ -1,28 +1,73 @@
-"""Turns a qnd model function into an Estimator's `model_fn`."""
+"""The two kinds of model that a command takes: a qnd model function, and a Keras builder."""
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from qnd.arguments import asked_for
 from qnd.errors import UserError
-from qnd.spec import EstimatorSpec
+from qnd.spec import EstimatorSpec, ModeKeys
 
 
-def as_model_fn(model: Callable[..., Any]) -> Callable[..., EstimatorSpec]:
-    def model_fn(features: Any, labels: Any, mode: str) -> EstimatorSpec:
+@dataclass(frozen=True)
+class KerasModel:
+    build: Callable[..., Any]
+
+
+def from_keras(build: Callable[..., Any]) -> KerasModel:
+    """A model for `run` or `Estimator`, from a function that returns a compiled Keras 3 model."""
+    if not callable(build) or hasattr(build, "layers"):
+        raise UserError(
+            "from_keras takes a function that builds and compiles the model, not the model: "
+            "its variables must be made under the job's strategy"
+        )
+    return KerasModel(build)
+
+
+@dataclass(frozen=True)
+class SpreadModel:
+    """An Estimator's `model_fn` around a function that takes each of the input's tensors."""
+
+    function: Callable[..., Any]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [name for name in inspect.signature(self.function).parameters if name != "mode"]
+
+    def __call__(self, features: Any, labels: Any, mode: str) -> EstimatorSpec:
         positional, named = _spread(features if labels is None else (features, labels))
-        named |= asked_for(model, mode=mode)
+        named |= asked_for(self.function, mode=mode)
+        signature = inspect.signature(self.function)
         try:
-            inspect.signature(model).bind(*positional, **named)
+            if mode == ModeKeys.PREDICT:
+                named |= _absent(signature, signature.bind_partial(*positional, **named))
+            signature.bind(*positional, **named)
         except TypeError as error:
             raise UserError(
                 f"the model function does not fit the input, which gives {len(positional)} "
                 f"tensors by position and {sorted(named)} by name: {error}"
             ) from None
-        return _as_spec(model(*positional, **named), mode)
+        return _as_spec(self.function(*positional, **named), mode)
 
-    return model_fn
+
+def as_model_fn(model: Callable[..., Any] | KerasModel) -> SpreadModel | KerasModel:
+    if isinstance(model, KerasModel):
+        return model
+    if hasattr(model, "layers"):
+        raise UserError("give a Keras model as qnd.from_keras(build), where build() returns it")
+    return SpreadModel(model)
+
+
+def _absent(signature: inspect.Signature, given: inspect.BoundArguments) -> dict[str, None]:
+    """Data to infer on has no labels, so the function gets None for them."""
+    return {
+        name: None
+        for name, parameter in signature.parameters.items()
+        if name not in given.arguments
+        and parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
 
 
 def _spread(batch: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -41,7 +86,11 @@ def _spread(batch: Any) -> tuple[list[Any], dict[str, Any]]:
 def _as_spec(returned: Any, mode: str) -> EstimatorSpec:
     if isinstance(returned, EstimatorSpec):
         return returned
-    if isinstance(returned, tuple | list) and len(returned) in (3, 4):
+    is_whole = isinstance(returned, tuple | list) and len(returned) in (3, 4)
+    # Three predictions differ from (predictions, loss, train_op) in that a loss is no batch.
+    if mode == ModeKeys.PREDICT and not (is_whole and not len(getattr(returned[1], "shape", ()))):
+        return EstimatorSpec(mode, predictions=returned)
+    if is_whole:
         return EstimatorSpec(mode, *returned)
     found = f"{len(returned)} values" if isinstance(returned, tuple) else type(returned).__name__
     raise UserError(

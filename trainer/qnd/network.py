@@ -58,7 +58,9 @@ def keep_private(port: int) -> bool:
     try:
         for sock in _own_sockets(port):
             if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                # Only root may set it a second time.
+                if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                 tied = True
         # Somebody may have connected between listen() and now.
         for sock in _own_sockets(port):

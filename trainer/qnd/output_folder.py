@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import tensorflow as tf
 
@@ -63,18 +64,23 @@ def replace_text(path: str, text: str) -> None:
     tf.io.gfile.rename(f"{path}.tmp", path, overwrite=True)
 
 
+def read_json(path: str) -> Any:
+    """None if the file is missing, or was cut short by a crash."""
+    try:
+        with tf.io.gfile.GFile(path) as file:
+            return json.loads(file.read())
+    except (tf.errors.NotFoundError, ValueError):
+        return None
+
+
 def mark_finished(folder: str, until: int | None) -> None:
-    replace_text(os.path.join(folder, _FINISHED), _signature(until))
+    replace_text(os.path.join(folder, _FINISHED), json.dumps(_signature(until)))
 
 
 def is_finished(folder: str, until: int | None) -> bool:
-    try:
-        with tf.io.gfile.GFile(os.path.join(folder, _FINISHED)) as file:
-            return bool(file.read() == _signature(until))
-    except tf.errors.NotFoundError:
-        return False
+    return bool(read_json(os.path.join(folder, _FINISHED)) == _signature(until))
 
 
-def _signature(until: int | None) -> str:
+def _signature(until: int | None) -> dict[str, Any]:
     # An evaluator that starts before its leader must not believe the mark of an earlier run.
-    return json.dumps({"attempt": os.environ.get(variables.ATTEMPT_ID), "until": until})
+    return {"attempt": os.environ.get(variables.ATTEMPT_ID), "until": until}

@@ -28,8 +28,19 @@ def check_scheme(path: str, flag: str) -> str | None:
     return match[1]
 
 
-def find_files(pattern: str, flag: str) -> list[str]:
-    """The files that match, in an order that all tasks agree on."""
+def eval_dir(model_dir: str, name: str | None) -> str:
+    return os.path.join(model_dir, f"eval_{name}" if name else "eval")
+
+
+def find_files(patterns: str, flag: str) -> list[str]:
+    """The files that match, glob by glob, in an order that all tasks agree on."""
+    # A comma separates globs, unless it is part of a name.
+    globs = [patterns] if glob.glob(patterns) else [p.strip() for p in patterns.split(",")]
+    found = (path for pattern in filter(None, globs) for path in _matches(pattern, flag))
+    return list(dict.fromkeys(found)) or _matches(patterns, flag)
+
+
+def _matches(pattern: str, flag: str) -> list[str]:
     if check_scheme(pattern, flag) not in (None, "file"):
         files, hint = _find_remote_files(pattern, flag), ""
     else:

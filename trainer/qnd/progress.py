@@ -35,6 +35,11 @@ class Progress:
         else:
             self.print_if_due()
 
+    def reach(self, step: int) -> None:
+        """Take note of the other tasks' steps."""
+        self.step = step
+        self._record()
+
     def saved(self) -> None:
         self.checkpoint = self.step
         self._record()

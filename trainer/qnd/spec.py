@@ -1,9 +1,10 @@
 """What a model function is told and what it returns, in `tf.estimator`'s shapes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final
 
+from qnd.arguments import refusing_unknown
 from qnd.errors import UserError
 
 
@@ -14,6 +15,7 @@ class ModeKeys:
     INFER: Final = PREDICT
 
 
+@refusing_unknown
 @dataclass(frozen=True, eq=False)
 class EstimatorSpec:
     mode: str
@@ -21,6 +23,12 @@ class EstimatorSpec:
     loss: Any = None
     train_op: Any = None
     eval_metric_ops: Mapping[str, Any] | None = None
+    export_outputs: Mapping[str, Any] | None = None
+    training_chief_hooks: Sequence[Any] | None = None
+    training_hooks: Sequence[Any] | None = None
+    _: KW_ONLY
+    evaluation_hooks: Sequence[Any] | None = None
+    prediction_hooks: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         needs = {
@@ -35,3 +43,7 @@ class EstimatorSpec:
                 raise UserError(f"the model function must give {name} in {self.mode} mode")
         if not isinstance(self.eval_metric_ops, Mapping | None):
             raise UserError("eval_metric_ops must be a dict of metrics by name")
+
+
+# Its name in `tf.contrib.learn`.
+ModelFnOps = EstimatorSpec

@@ -1,13 +1,19 @@
 """qnd's own flags, each declared once. A command picks the groups that it needs."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from qnd.config import DEFAULT_CHECKPOINT_SECS, DEFAULT_STALL_SECS, DEFAULT_SUMMARY_STEPS
+from qnd.config import (
+    DEFAULT_CHECKPOINT_SECS,
+    DEFAULT_KEPT_CHECKPOINTS,
+    DEFAULT_STALL_SECS,
+    DEFAULT_SUMMARY_STEPS,
+)
 from qnd.flags import add_flag
 
-Group = Mapping[str, Mapping[str, Any]]
+Group = dict[str, Mapping[str, Any]]
 
 
 def count(text: str) -> int:
@@ -22,10 +28,35 @@ def positive_count(text: str) -> int:
     return int(text)
 
 
-def seconds(text: str) -> float:
+def positive_number(text: str) -> float:
     if not float(text) > 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
     return float(text)
+
+
+def port(text: str) -> int:
+    if count(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port")
+    return int(text)
+
+
+def step_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]*)(?:[-,:]([0-9]+))?", text)
+    if match is None or int(match[2] or match[1]) < int(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step or a range such as 100-110")
+    return int(match[1]), int(match[2] or match[1])
+
+
+class _Globs(argparse.Action):
+    """Gathers several words, and a repeated flag, in one text with commas."""
+
+    def __call__(self, _: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, ",".join([earlier, *values] if earlier else values))
+
+
+def _files(description: str) -> dict[str, Any]:
+    return _flag(description, action=_Globs, nargs="+", metavar="GLOB")
 
 
 def _flag(description: str, **options: Any) -> dict[str, Any]:
@@ -42,11 +73,16 @@ RUNTIME: Group = {
     "output_dir": _flag("folder for checkpoints and event files", default="output"),
     "num_cores": _flag("CPU cores to use; 0 lets TensorFlow choose", type=count, default=0),
     "log_device_placement": _flag("print the device of every operation", action="store_true"),
+    "seed": _flag("seed for initial values, random operations and shuffling", type=count),
+}
+
+EVALUATION: Group = {
+    "eval_steps": _flag("most batches in an evaluation; without it, all", type=positive_count),
 }
 
 TRAINING: Group = {
     "train_steps": _flag("global step to stop at; without it, never stop", type=positive_count),
-    "eval_steps": _flag("most batches in an evaluation; without it, all", type=positive_count),
+    "num_epochs": _flag("passes over the data in this run; without it, any", type=positive_count),
     "min_eval_frequency": _flag(
         "evaluate every this many checkpoints; the last is always evaluated", type=count, default=1
     ),
@@ -56,7 +92,26 @@ TRAINING: Group = {
     "save_checkpoints_steps": _flag("steps between checkpoints", type=positive_count),
     "save_checkpoints_secs": _flag(
         f"seconds between checkpoints; {DEFAULT_CHECKPOINT_SECS} if neither flag is given",
-        type=seconds,
+        type=positive_number,
+    ),
+    "keep_checkpoint_max": _flag(
+        "recent checkpoints to keep; 0 for all", type=count, default=DEFAULT_KEPT_CHECKPOINTS
+    ),
+    "keep_checkpoint_every_n_hours": _flag(
+        "also keep one checkpoint for each such span", type=positive_number
+    ),
+    "early_stopping_patience": _flag(
+        "stop after this many evaluations that are no better than the best", type=positive_count
+    ),
+    "early_stopping_metric": _flag("the metric that early stopping watches", default="loss"),
+    "early_stopping_mode": _flag(
+        "which way it improves; by default min for a loss or an error", choices=("min", "max")
+    ),
+    "export": _flag("write a SavedModel to OUTPUT_DIR/export at the end", action="store_true"),
+    "profile_steps": _flag(
+        "write a timeline of these steps to the output folder",
+        type=step_range,
+        metavar="FIRST-LAST",
     ),
     "stall_timeout_secs": _flag(
         "print stacks and exit 75 if the step does not advance for this long; 0 for never",
@@ -78,12 +133,21 @@ BATCHING: Group = {
     "batch_queue_capacity": _flag(
         "examples held to shuffle batches from", type=positive_count, default=1024
     ),
+    "num_batch_threads": _flag("threads that parse examples", type=positive_count, default=1),
 }
 
-FILES: Group = {
-    "train_file": _flag("path or glob of the training files", required=True),
-    "eval_file": _flag("path or glob of the evaluation files; without it, no evaluation"),
+TRAIN_FILES: Group = {"train_file": _files("paths or globs of the training files")}
+EVAL_FILES: Group = {"eval_file": _files("paths or globs of the evaluation files")}
+INFER_FILES: Group = {"infer_file": _files("paths or globs of the files to infer on")}
+
+FILE_QUEUE: Group = {
     "filename_queue_capacity": _flag(
         "file names held to shuffle from", type=positive_count, default=32
     ),
+}
+
+SERVING: Group = {
+    "ip_address": _flag("address to listen on; 0.0.0.0 for all", default="127.0.0.1"),
+    "port": _flag("port to listen on; 0 for any that is free", type=port, default=8000),
+    "max_body_bytes": _flag("largest request", type=positive_count, default=8 * 1024 * 1024),
 }

@@ -17,11 +17,12 @@ from qnd_api.launch import flag_value, trainer_container, user_template
 from qnd_api.planner import Plan, plan
 from qnd_api.status import JobStatus, Phase
 from qnd_api.tasks import TaskId
+from qnd_cli.display import describe_ending
 from qnd_cli.errors import UserError
 from qnd_cli.local import machine
 from qnd_cli.local.processes import TaskProcess
 from qnd_cli.local.programs import Surroundings, program_of
-from qnd_cli.transcript import Transcript, describe_ending
+from qnd_cli.transcript import Transcript
 
 
 def run_job(
@@ -34,7 +35,7 @@ def run_job(
     # A process cannot be left for later as a pod can.
     job.spec.run_policy.clean_pod_policy = "Running"
     folder = folder or Path.cwd()
-    transcript = Transcript(job.spec.tasks)
+    transcript = Transcript(task.name for task in job.spec.tasks)
     with (
         tempfile.TemporaryDirectory(prefix="qnd-") as name,
         contextlib.closing(machine.Ports()) as ports,
@@ -56,7 +57,7 @@ def run_job(
         saved = job.status.checkpoint_step
         transcript.say("stopped" + (f"; run it again to resume from step {saved}" if saved else ""))
         return exit_codes.SIGNAL_BASE + runner.interrupted_by
-    transcript.say(describe_ending(job))
+    transcript.say(describe_ending(job.metadata.name, job.status.to_json()))
     if job.status.phase == Phase.FAILED:
         return exit_codes.FAILURE
     leader = trainer_container(user_template(job.spec, job.spec.leader.role))

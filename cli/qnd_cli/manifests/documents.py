@@ -35,9 +35,9 @@ class Document:
 
     def locate(self, place: Place) -> str:
         """`file:line` of the field, or of the nearest thing around it that the file has."""
-        while place not in self.lines:
+        while place and place not in self.lines:
             place = place[:-1]
-        return f"{self.file}:{self.lines[place]}"
+        return f"{self.file}:{self.lines[place]}" if self.lines else self.file
 
     def part(self, place: Place, value: Any) -> "Document":
         size = len(place)

@@ -11,7 +11,7 @@ from qnd_api import names, quantities
 from qnd_api.crd import job_schema
 from qnd_api.job import NAME_PATTERN, Job
 from qnd_cli.errors import UserError
-from qnd_cli.manifests.documents import Document, Place, read_documents
+from qnd_cli.manifests.documents import Document, Place
 
 MAX_PROBLEMS = 20
 
@@ -38,17 +38,11 @@ def find_jobs(path: Path, documents: list[Document]) -> list[Document]:
     kinds = sorted(
         {str(document.value.get("kind", "an object with no kind")) for document in documents}
     )
+    if "TFJob" in kinds:
+        raise UserError(f"{path} holds a TFJob: turn it into a {names.KIND} with `qnd convert`")
     raise UserError(
         f"{path} holds no {names.KIND}" + (f", only {', '.join(kinds)}" if kinds else "")
     )
-
-
-def read_one_job(path: Path) -> Job:
-    jobs = [parse_job(document) for document in find_jobs(path, read_documents(path))]
-    if len(jobs) > 1:
-        listed = ", ".join(job.metadata.name for job in jobs)
-        raise UserError(f"{path} holds {len(jobs)} jobs ({listed}): put the one to run in a file")
-    return jobs[0]
 
 
 def parse_job(document: Document) -> Job:

@@ -6,18 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd import runtime
+from qnd import runtime, servers
+from qnd.cluster import PS
 from qnd.config import RunConfig
-from qnd.engine import InputFn, Training
-from qnd.errors import PeerLostError, UsageError
-from qnd.graph import evaluating, replicas, serving
-from qnd.graph.model import build_model
+from qnd.engine import Hooks, InputFn, Training
+from qnd.errors import UsageError
+from qnd.graph import evaluating, exporting, replicas
+from qnd.graph.hooks import HookRunner, run_batches
+from qnd.graph.model import Model, build_model
 from qnd.graph.training import SessionTraining
 from qnd.spec import ModeKeys
 
 v1 = tf.compat.v1
-
-_PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.DeadlineExceededError)
 
 
 class GraphEngine:
@@ -25,37 +25,66 @@ class GraphEngine:
         self, model_fn: Callable[..., Any], config: RunConfig, params: Mapping[str, Any]
     ) -> None:
         self._model_fn, self._config, self._params = model_fn, config, params
-        runtime.limit_threads(config.num_cores)
+
+    @property
+    def only_serves(self) -> bool:
+        return self._config.cluster.task.role == PS
 
     def serve(self) -> None:
-        serving.serve(self._config)
+        servers.serve(self._config)
 
     @contextmanager
-    def training(self, input_fn: InputFn) -> Iterator[Training]:
+    def training(self, input_fn: InputFn, hooks: Hooks = ()) -> Iterator[Training]:
         config = self._config
         if config.num_worker_replicas > 1 and not config.num_ps_replicas:
             raise UsageError(
                 "a graph model shares its variables through a ps, and this job has workers but "
                 "no ps: add one (--ps_hosts, or ps.replicas in the manifest)"
             )
-        model = build_model(self._model_fn, input_fn, ModeKeys.TRAIN, config, self._params)
+        model = self._build(input_fn, ModeKeys.TRAIN)
+        chiefs = model.spec.training_chief_hooks if config.is_chief else ()
+        runner = HookRunner(model.graph, hooks, model.spec.training_hooks, chiefs)
         if not config.num_ps_replicas:
-            with closing(SessionTraining(model, "", runtime.session_config(config))) as alone:
+            session_config = runtime.session_config(config)
+            with closing(SessionTraining(model, runner, "", session_config)) as alone:
                 yield alone
             return
-        try:
+        with runtime.reporting_lost_peers(config.cluster.task, "a ps"):
             # Not closed after an error or a stop: the ps may be gone, and closing would hang.
-            replica = replicas.ReplicaTraining(model, config)
+            replica = replicas.ReplicaTraining(model, runner, config)
             yield replica
             replica.leave()
-        except _PEER_ERRORS as error:
-            cause = type(error).__name__
-            raise PeerLostError(f"{config.cluster.task} lost a ps ({cause})") from None
 
     def evaluate(
-        self, input_fn: InputFn, checkpoint: str, steps: int | None, tick: Callable[[], None]
+        self,
+        input_fn: InputFn,
+        checkpoint: str,
+        steps: int | None,
+        tick: Callable[[], None],
+        hooks: Hooks = (),
     ) -> Mapping[str, Any]:
-        model = build_model(self._model_fn, input_fn, ModeKeys.EVAL, self._config, self._params)
+        model = self._build(input_fn, ModeKeys.EVAL)
+        runner = HookRunner(model.graph, hooks, model.spec.evaluation_hooks)
+        with self._restored(model, checkpoint) as session:
+            return evaluating.evaluate(model, session, runner, steps, tick)
+
+    def predict(self, input_fn: InputFn, checkpoint: str, hooks: Hooks = ()) -> Iterator[Any]:
+        model = self._build(input_fn, ModeKeys.PREDICT)
+        runner = HookRunner(model.graph, hooks, model.spec.prediction_hooks)
+        with self._restored(model, checkpoint) as session:
+            yield from run_batches(model, session, model.spec.predictions, runner)
+
+    def export(self, folder: str, checkpoint: str, receiver_fn: InputFn | None) -> None:
+        inputs = exporting.ServingInput(self._model_fn, checkpoint, receiver_fn)
+        model = self._build(inputs, ModeKeys.PREDICT)
+        with self._restored(model, checkpoint) as session:
+            exporting.export(model, inputs, session, folder)
+
+    def _build(self, input_fn: InputFn, mode: str) -> Model:
+        return build_model(self._model_fn, input_fn, mode, self._config, self._params)
+
+    @contextmanager
+    def _restored(self, model: Model, checkpoint: str) -> Iterator[Any]:
         with closing(v1.Session("", model.graph, runtime.session_config(self._config))) as session:
             model.restore(session, checkpoint)
-            return evaluating.evaluate(model, session, steps, tick)
+            yield session

@@ -1,6 +1,5 @@
 """Runs an evaluation graph over its input."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,14 @@ import tensorflow as tf
 
 from qnd.errors import UserError
 from qnd.graph.dependencies import ASSIGNMENTS, ancestors
+from qnd.graph.hooks import HookRunner, run_batches
 from qnd.graph.model import Model
 
 v1 = tf.compat.v1
 
 
 def evaluate(
-    model: Model, session: Any, steps: int | None, tick: Callable[[], None]
+    model: Model, session: Any, hooks: HookRunner, steps: int | None, tick: Callable[[], None]
 ) -> dict[str, Any]:
     # A metric is a (value, update) pair, an update alone, or a plain tensor about one batch.
     values, updates, plain = {}, {}, {"loss": model.loss}
@@ -34,19 +34,12 @@ def evaluate(
     examples = 0
     sums: dict[str, Any] = dict.fromkeys(plain, 0.0)
     running: dict[str, Any] = {}
-    with model.reading(session) as check_input:
-        for _ in itertools.islice(itertools.count(), steps):
-            try:
-                size, means, running, _ = session.run(
-                    (model.batch_size, plain, updates, model.updates)
-                )
-            except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
-                check_input()
-                break
-            examples += int(size)
-            for name, mean in means.items():
-                sums[name] += np.mean(mean, dtype=np.float64) * size
-            tick()
+    fetches = (model.batch_size, plain, updates)
+    for size, means, latest in run_batches(model, session, fetches, hooks, steps):
+        examples, running = examples + int(size), latest
+        for name, mean in means.items():
+            sums[name] += np.mean(mean, dtype=np.float64) * size
+        tick()
     if examples == 0:
         raise UserError("the evaluation input holds no examples")
     averages = {name: total / examples for name, total in sums.items()}

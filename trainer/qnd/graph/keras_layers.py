@@ -20,18 +20,36 @@ def tracked() -> Iterator[list[Any]]:
     variables: list[Any] = []
 
     def create(next_creator: Callable[..., Any], **options: Any) -> Any:
-        variable = next_creator(**options)
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if any(name.startswith("keras.") for name in callers):
-            variables.append(variable)
-        return variable
+        if not any(name.startswith("keras.") for name in callers):
+            return next_creator(**options)
+        with tf.compat.v1.name_scope(_layer_scope()):
+            variables.append(next_creator(**options))
+        return variables[-1]
 
+    with fresh_names(), tf.variable_creator_scope(create):
+        yield variables
+
+
+def _layer_scope() -> str:
+    """The scope that the layers' own names spell, as in Keras 2.
+
+    Keras 3 opens a layer's scope again for each call, and the graph numbers the repeats. So the
+    second layer's kernel would be dense_1_1/kernel, and differ between modes that differ in calls.
+    """
+    layers = [scope.name for scope in global_state.get_global_attribute("name_scope_stack") or ()]
+    scopes = tf.compat.v1.get_default_graph().get_name_scope().split("/")
+    users = scopes[: max(0, len(scopes) - len(layers))]
+    return "".join(f"{name}/" for name in (*users, *layers) if name)
+
+
+@contextmanager
+def fresh_names() -> Iterator[None]:
     previous = {name: global_state.get_global_attribute(name) for name in _PER_GRAPH_STATE}
     for name in previous:
         global_state.set_global_attribute(name, None)
     try:
-        with tf.variable_creator_scope(create):
-            yield variables
+        yield
     finally:
         for name, value in previous.items():
             global_state.set_global_attribute(name, value)

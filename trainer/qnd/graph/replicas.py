@@ -5,17 +5,15 @@ last step. The end goes in order: the leader finishes, each worker leaves, the p
 and the leader exits. So no task finds its ps gone, however late it started.
 """
 
+import dataclasses
 import time
-from contextlib import suppress
 
-import tensorflow as tf
-
-from qnd import logs, network, runtime
+from qnd import board, logs, network, runtime
+from qnd.board import Board
 from qnd.cluster import PS, Task
 from qnd.config import RunConfig
 from qnd.engine import Steps
-from qnd.graph import board
-from qnd.graph.board import Board
+from qnd.graph.hooks import HookRunner
 from qnd.graph.model import Model
 from qnd.graph.training import SessionTraining
 from qnd_api.progress import MAX_STEP
@@ -30,7 +28,9 @@ _PEER_POLL_SECONDS = 0.2
 
 
 class ReplicaTraining:
-    def __init__(self, model: Model, config: RunConfig) -> None:
+    follows_leader = False
+
+    def __init__(self, model: Model, hooks: HookRunner, config: RunConfig) -> None:
         self._cluster = cluster = config.cluster
         target = runtime.start_server(config)
         session_config = runtime.session_config(config)
@@ -41,7 +41,8 @@ class ReplicaTraining:
             self._boards.append(Board(target, cluster.task, ps, session_config))
             self._connect(ps, self._boards[-1])
         self._board = self._boards[0]
-        self._steps = SessionTraining(model, target, session_config, cluster.task.device)
+        self._steps = SessionTraining(model, hooks, target, session_config, cluster.task.device)
+        self.input_spec = self._steps.input_spec
         self._step = 0
         self._advanced_at = time.monotonic()
         self._seconds_per_step = 0.0
@@ -61,8 +62,7 @@ class ReplicaTraining:
             self._board.write({board.READY: 0, board.LIMIT: 0, board.FINISHED: 0})
             self._step = self._steps.start(checkpoint, until)
             self._board.write({board.CLAIMED: self._step, board.LIMIT: until or MAX_STEP})
-            for each in self._boards:
-                each.write({board.READY: 1})
+            self._board.write({board.READY: 1})
         else:
             self._board.write({board.left(self._cluster.task): 0})
             network.wait_for(
@@ -74,12 +74,18 @@ class ReplicaTraining:
         return self._step
 
     def run(self, steps: int, *, summarize: bool) -> Steps:
+        if self._steps.input_has_ended:
+            return self._wait_for_other_inputs()
         granted = self._board.claim(steps)
         if granted:
             started = time.monotonic()
             outcome = self._steps.run(granted, summarize=summarize)
             self._seconds_per_step = (time.monotonic() - started) / max(outcome.taken, 1)
             self._note(outcome.global_step)
+            if outcome.taken < granted:
+                self._board.claim(outcome.taken - granted)
+            if self._steps.input_has_ended and self._cluster.is_leader:
+                return dataclasses.replace(outcome, finished=False)
             return outcome
         time.sleep(network.POLL_SECONDS)
         (finished,) = self._board.read(board.FINISHED)
@@ -89,7 +95,18 @@ class ReplicaTraining:
             self._advanced_at = time.monotonic()
         return Steps(global_step=self._step, finished=bool(finished))
 
-    def halt(self) -> int:
+    def _wait_for_other_inputs(self) -> Steps:
+        """The leader has read its share. The workers' shares belong to the epoch too."""
+        time.sleep(network.POLL_SECONDS)
+        have_left = all(self._board.read(*map(board.left, self._cluster.trainers[1:])))
+        self._note(self._steps.global_step())
+        is_overdue = time.monotonic() - self._advanced_at > LATE_WORKER_SECONDS
+        return Steps(global_step=self._step, finished=have_left or is_overdue)
+
+    def halt(self, *, stopping: bool) -> int:
+        self._steps.halt(stopping=stopping)
+        if not self._cluster.is_leader:
+            return self._step
         self._board.write({board.LIMIT: 0})
         self._board.claim(0)  # Takes its turn after any claim that saw the old limit.
         (claimed,) = self._board.read(board.CLAIMED)
@@ -108,14 +125,14 @@ class ReplicaTraining:
         """End this task's part in a job that went well."""
         self._steps.close()
         if not self._cluster.is_leader:
-            self._write_last(self._board, board.left(self._cluster.task))
+            self._board.write_last(board.left(self._cluster.task))
             return
         self._board.write({board.FINISHED: 1})
         deadline = time.monotonic() + LATE_WORKER_SECONDS
         for worker in self._cluster.trainers[1:]:
             self._wait_to_leave(worker, deadline - time.monotonic())
         for each in self._boards:
-            self._write_last(each, board.RELEASED)
+            each.write_last(board.RELEASED)
 
     def _wait_to_leave(self, worker: Task, timeout: float) -> None:
         key = board.left(worker)
@@ -123,12 +140,6 @@ class ReplicaTraining:
             f"{worker} to end", lambda: self._board.read(key)[0], timeout=timeout
         ):
             logs.warn(f"ending without {worker}, which never started or has died")
-
-    @staticmethod
-    def _write_last(to: Board, key: str) -> None:
-        # The write itself may let the ps exit before its answer is back.
-        with suppress(tf.errors.UnavailableError):
-            to.write({key: 1})
 
     def _note(self, step: int) -> int:
         if step != self._step:

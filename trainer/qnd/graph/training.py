@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from qnd.engine import Steps
 from qnd.errors import UserError
+from qnd.graph.hooks import HookRunner
 from qnd.graph.model import Model
-from qnd.graph.sessions import DroppableSession
+from qnd.inputs.reading import running_queues
+from qnd.sessions import DroppableSession
 
 v1 = tf.compat.v1
 
@@ -17,8 +19,14 @@ v1 = tf.compat.v1
 class SessionTraining:
     """All of `Training` for a task that is alone, and the steps themselves for one with ps."""
 
-    def __init__(self, model: Model, target: str, session_config: Any, device: str = "") -> None:
-        self._model = model
+    follows_leader = False
+
+    def __init__(
+        self, model: Model, hooks: HookRunner, target: str, session_config: Any, device: str = ""
+    ) -> None:
+        self._model, self._hooks = model, hooks
+        self.input_spec = tf.nest.map_structure(tf.type_spec_from_value, model.batch)
+        self.input_has_ended = False
         self._stack = ExitStack()
         self._until: int | None = None
         self._has_read = False
@@ -44,10 +52,13 @@ class SessionTraining:
 
     def join(self, until: int | None) -> int:
         """Get ready to train a model whose variables have their values."""
-        self._until = until
-        self._check_input = self._stack.enter_context(self._model.reading(self._session))
-        self._step = self._session.make_callable(self._fetches)
-        self._summarized_step = self._session.make_callable([*self._fetches, self._summary])
+        self._until, session = until, self._session
+        self._check_input = self._stack.enter_context(
+            running_queues(session, self._model.input_init)
+        )
+        self._hooks.attach(session)
+        self._step = self._hooks.make_callable(session, self._fetches)
+        self._summarized_step = self._hooks.make_callable(session, [*self._fetches, self._summary])
         return self.global_step()
 
     def global_step(self) -> int:
@@ -55,9 +66,9 @@ class SessionTraining:
 
     def run(self, steps: int, *, summarize: bool) -> Steps:
         taken = examples = 0
-        step, loss, finished = 0, None, False
+        step, loss = 0, None
         summary: list[bytes] = []
-        while taken < steps:
+        while taken < steps and not self._hooks.stop_requested:
             call = self._summarized_step if summarize and taken == steps - 1 else self._step
             try:
                 step, loss, size, *summary = call()
@@ -65,7 +76,7 @@ class SessionTraining:
                 self._check_input()
                 if not self._has_read:
                     raise UserError("this task's training input holds no examples") from None
-                step, finished = self.global_step(), True
+                step, self.input_has_ended = self.global_step(), True
                 break
             self._has_read = True
             taken += 1
@@ -78,10 +89,11 @@ class SessionTraining:
             examples=examples,
             loss=None if loss is None else float(loss),
             summary=summary[0] if summary else None,
-            finished=finished,
+            finished=self.input_has_ended or self._hooks.stop_requested,
         )
 
-    def halt(self) -> int:
+    def halt(self, *, stopping: bool) -> int:
+        self._hooks.end()
         return self.global_step()
 
     def save(self, checkpoint: str) -> None:

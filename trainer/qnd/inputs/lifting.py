@@ -104,10 +104,16 @@ def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _records_of(reader: Any) -> Callable[[Any], Any]:
     attr = reader.get_attr
+
+    def packing(name: Any, declared: Any = "") -> Any:
+        return declared or tf.where(tf.strings.regex_full_match(name, r".*\.gz"), "GZIP", "")
+
     if reader.type == "TFRecordReaderV2":
-        return lambda name: tf.data.TFRecordDataset(name, attr("compression_type"))
+        return lambda name: tf.data.TFRecordDataset(name, packing(name, attr("compression_type")))
     if reader.type == "TextLineReaderV2":
-        return lambda name: tf.data.TextLineDataset(name).skip(attr("skip_header_lines"))
+        return lambda name: tf.data.TextLineDataset(name, packing(name)).skip(
+            attr("skip_header_lines")
+        )
     if reader.type == "WholeFileReaderV2":
         return lambda name: tf.data.Dataset.from_tensors(tf.io.read_file(name))
     if reader.type == "FixedLengthRecordReaderV2" and not attr("hop_bytes"):
@@ -116,6 +122,6 @@ def _records_of(reader: Any) -> Callable[[Any], Any]:
             attr("record_bytes"),
             attr("header_bytes"),
             attr("footer_bytes"),
-            compression_type=attr("encoding"),
+            compression_type=packing(name, attr("encoding")),
         )
     raise NotLiftableError(f"reads with a {reader.type.removesuffix('V2')} that tf.data lacks")

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tensorflow as tf
 from qnd import logs
 from qnd.arguments import asked_for
 from qnd.errors import UserError
-from qnd.inputs import queues
+from qnd.inputs import in_memory, queues
 from qnd.inputs.lifting import Lifted, NotLiftableError, lift
 from qnd.inputs.source import Source
 from qnd.inputs.widening import NotWidenableError
@@ -24,15 +25,9 @@ _BYTES_AT_ONCE = 8 * 1024 * 1024
 
 def build(source: Source) -> Any:
     if source.files is None:
-        returned = source.call()
-        if not isinstance(returned, tf.data.Dataset):
-            return queues.batch(source, returned)
-        return _batches(source, _own_records(source, returned))
+        return _from_result(source, {})
     if by_name := asked_for(source.function, filenames=source.own_files):
-        dataset = source.call(**by_name)
-        if not isinstance(dataset, tf.data.Dataset):
-            raise UserError("an input function that takes filenames must return a tf.data.Dataset")
-        return _batches(source, _own_records(source, dataset))
+        return _from_result(source, by_name)
     if not inspect.signature(source.function).parameters.keys() - {"mode", "batch_size"}:
         raise UserError(
             "the input function must take filename_queue or filenames; "
@@ -44,19 +39,39 @@ def build(source: Source) -> Any:
         reason = str(error)
     else:
         return _parse(source, lifted, _read(source, lifted))
-    batch = queues.read(source)
+    _tell(source, f"{reason}, so it runs on queues, which is slower than tf.data")
+    return queues.read(source)
+
+
+def _tell(source: Source, what: str) -> None:
     if source.is_training:
-        logs.say(f"the input function {reason}, so it runs on queues, which is slower than tf.data")
-    return batch
+        logs.say_once(f"the input function {what}")
+
+
+def _from_result(source: Source, arguments: dict[str, Any]) -> Any:
+    returned = source.call(**arguments)
+    if isinstance(returned, Iterator):
+        returned = in_memory.from_generator(lambda: source.call(**arguments))
+    if isinstance(returned, tf.data.Dataset):
+        return _batches(source, _own_records(source, returned))
+    if not in_memory.is_arrays(returned):
+        return queues.batch(source, returned)
+    arrays = in_memory.Arrays(returned)
+    rows = _own_records(source, tf.data.Dataset.range(arrays.rows))
+    rows = _epochs(source, rows, capacity=max(arrays.rows, 1))
+    rows = rows.batch(source.batch_size) if source.batch_inputs else rows
+    return _map(source, rows, arrays.taker()).prefetch(_PREFETCHED_BATCHES)
 
 
 def _read(source: Source, lifted: Lifted) -> Any:
     files = source.own_files
     # Tasks that share files by record must all see the records in one order.
-    mix = source.is_training and not source.shards_by_record
-    names = tf.data.Dataset.from_tensor_slices(random.sample(files, len(files)) if mix else files)
+    mix = source.shuffles and not source.shards_by_record
+    names = tf.data.Dataset.from_tensor_slices(
+        random.Random(source.seed).sample(files, len(files)) if mix else files
+    )
     if mix:
-        names = names.shuffle(source.filename_capacity)
+        names = names.shuffle(source.filename_capacity, source.seed)
     records = names.interleave(lifted.records, cycle_length=_FILES_AT_ONCE if mix else 1)
     return _own_records(source, records)
 
@@ -67,28 +82,37 @@ def _parse(source: Source, lifted: Lifted, records: Any) -> Any:
             raise NotWidenableError("makes its own batches")
         parse_batch = lifted.batch_parser()
     except NotWidenableError as error:
-        if source.is_training:
-            logs.say(f"the input function {error}, so it runs on each record by itself")
-        return _batches(source, records.map(lifted.parser()))
-    if source.is_training:
-        logs.say("the input function runs on whole batches")
-        records = records.shuffle(source.example_capacity).repeat()
+        _tell(source, f"{error}, so it runs on each record by itself")
+        return _batches(source, _map(source, records, lifted.parser()))
+    _tell(source, "runs on whole batches")
     example_bytes = sum(t.shape.num_elements() * t.dtype.size for t in lifted.outputs)
     at_once = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // max(example_bytes, 1))
     size = source.batch_size
-    chunks = records.batch(size * max(1, at_once // size)).map(parse_batch)
-    return chunks.prefetch(1).rebatch(size)
+    chunks = _epochs(source, records, source.example_capacity).batch(size * max(1, at_once // size))
+    return _map(source, chunks, parse_batch).prefetch(1).rebatch(size)
+
+
+def _map(source: Source, dataset: Any, function: Any) -> Any:
+    return dataset.map(function, num_parallel_calls=source.threads if source.threads > 1 else None)
 
 
 def _own_records(source: Source, dataset: Any) -> Any:
     return dataset.shard(source.shards, source.shard) if source.shards_by_record else dataset
 
 
+def _epochs(source: Source, dataset: Any, capacity: int) -> Any:
+    if source.shuffles and source.batch_inputs:
+        dataset = dataset.shuffle(capacity, source.seed)
+    return dataset if source.epochs == 1 else dataset.repeat(source.epochs)
+
+
 def _batches(source: Source, dataset: Any) -> Any:
-    if source.is_training:
-        if source.batch_inputs:
-            dataset = dataset.shuffle(source.example_capacity)
-        dataset = dataset.repeat()
+    dataset = _epochs(source, dataset, source.example_capacity)
     if source.batch_inputs:
-        dataset = dataset.batch(source.batch_size)
+        specs = tf.nest.flatten(dataset.element_spec)
+        is_dense = all(isinstance(s, tf.TensorSpec) and s.shape.rank is not None for s in specs)
+        if is_dense and not all(spec.shape.is_fully_defined() for spec in specs):
+            dataset = dataset.padded_batch(source.batch_size)
+        else:
+            dataset = dataset.batch(source.batch_size)
     return dataset.prefetch(_PREFETCHED_BATCHES)

@@ -11,10 +11,12 @@ v1 = tf.compat.v1
 
 
 def read(source: Source) -> Any:
+    _check_graph()
     filename_queue = v1.train.string_input_producer(
         source.own_files,
-        num_epochs=None if source.is_training else 1,
-        shuffle=source.is_training,
+        num_epochs=source.epochs,
+        shuffle=source.shuffles and not source.shards_by_record,
+        seed=source.seed,
         capacity=source.filename_capacity,
     )
     return batch(source, source.call(filename_queue))
@@ -24,20 +26,37 @@ def batch(source: Source, example: Any) -> Any:
     tensors = tf.nest.flatten(example)
     if not all(tf.is_tensor(tensor) for tensor in tensors):
         raise UserError(
-            "an input function must return tensors, or take filenames and return a "
-            f"tf.data.Dataset; this one returned {type(example).__name__}"
+            "an input function must return tensors, a tf.data.Dataset, NumPy arrays, a pandas "
+            f"frame or a generator; this one returned {type(example).__name__}"
         )
+    _check_graph()
     if not source.batch_inputs:
         return example
     size, capacity = source.batch_size, source.example_capacity
-    if source.is_training and all(tensor.shape.is_fully_defined() for tensor in tensors):
-        batched = v1.train.shuffle_batch(tensors, size, capacity + size, capacity // 2)
-    else:
-        batched = v1.train.batch(
-            tensors,
-            size,
-            capacity=capacity + size,
-            dynamic_pad=True,
-            allow_smaller_final_batch=True,
+    # More threads would mix up the order, which inference and sharing by record depend on.
+    threads = source.threads if source.shuffles and not source.shards_by_record else 1
+    options = {"keep_input": _is_own(source), "batch_size": size, "capacity": capacity + size}
+    options |= {"num_threads": threads, "allow_smaller_final_batch": True}
+    if source.shuffles and all(tensor.shape.is_fully_defined() for tensor in tensors):
+        batched = v1.train.maybe_shuffle_batch(
+            tensors, min_after_dequeue=capacity // 2, seed=source.seed, **options
         )
+    else:
+        batched = v1.train.maybe_batch(tensors, dynamic_pad=True, **options)
     return tf.nest.pack_sequence_as(example, tf.nest.flatten(batched))
+
+
+def _is_own(source: Source) -> Any:
+    if not source.shards_by_record:
+        return True
+    collections = [v1.GraphKeys.LOCAL_VARIABLES]
+    seen = v1.Variable(-1, dtype=tf.int64, trainable=False, collections=collections)
+    return tf.equal(seen.assign_add(1) % source.shards, source.shard)
+
+
+def _check_graph() -> None:
+    if v1.executing_eagerly_outside_functions():
+        raise UserError(
+            "a Keras model cannot read from queues: have the input function make one "
+            "reader.read(filename_queue), or take filenames and return a tf.data.Dataset"
+        )

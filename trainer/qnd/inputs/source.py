@@ -1,23 +1,31 @@
 """A user's input function with all that it needs to become an Estimator's `input_fn`."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from qnd.arguments import asked_for
+from qnd.config import RunConfig
+from qnd.engine import InputFn
 from qnd.spec import ModeKeys
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
     function: Callable[..., Any]
-    mode: str
+    mode: str = ModeKeys.EVAL
     # None when the function finds its own data.
     files: Sequence[str] | None = None
+    shuffles: bool = False
+    # None repeats for ever.
+    epochs: int | None = 1
     batch_size: int = 64
     batch_inputs: bool = True
     example_capacity: int = 1024
     filename_capacity: int = 32
+    threads: int = 1
+    seed: int | None = None
     # This task's place among those that share the data.
     shard: int = 0
     shards: int = 1
@@ -46,3 +54,21 @@ class Source:
         returned = self.function(*positional, **named)
         # tf.data would stack a list into one tensor.
         return tuple(returned) if isinstance(returned, list) else returned
+
+
+def call_input_fn(
+    input_fn: InputFn,
+    mode: str,
+    config: RunConfig,
+    params: Mapping[str, Any],
+    share: tuple[int, int] | None = None,
+) -> Any:
+    """`share` is (place, count) among the readers of training data; by default, this task's."""
+    if not isinstance(input_fn, Source):
+        return input_fn(**asked_for(input_fn, mode=mode, params=params, config=config))
+    trainers = config.cluster.trainers
+    shard, shards = 0, 1
+    if mode == ModeKeys.TRAIN:
+        shard, shards = share or (trainers.index(config.cluster.task), len(trainers))
+    seed = None if config.tf_random_seed is None else config.tf_random_seed + shard
+    return dataclasses.replace(input_fn, mode=mode, shard=shard, shards=shards, seed=seed)()

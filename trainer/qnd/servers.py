@@ -1,12 +1,12 @@
-"""A ps: it holds variables until the job ends, or until its leader is lost."""
+"""A task that only lends its devices, such as a ps: until the job ends or its leader is lost."""
 
 import time
 
-from qnd import logs, runtime, signals
+from qnd import board, logs, network, runtime, signals
+from qnd.board import Board
+from qnd.cluster import PS
 from qnd.config import RunConfig
 from qnd.errors import PeerLostError
-from qnd.graph import board
-from qnd.graph.board import Board
 from qnd.peers import Peer
 
 _POLL_SECONDS = 0.1
@@ -22,7 +22,7 @@ def serve(config: RunConfig) -> None:
     task, leader = cluster.task, cluster.trainers[0]
     own = Board(runtime.start_server(config), task, task, runtime.session_config(config))
     logs.say(f"{task} is serving at {cluster.addresses[task]}")
-    while not any(own.read(board.READY, board.RELEASED)):
+    while not (own.read(board.RELEASED)[0] or network.is_listening(cluster.addresses[leader])):
         time.sleep(_POLL_SECONDS)
 
     peer = Peer(cluster.addresses[leader])
@@ -32,10 +32,19 @@ def serve(config: RunConfig) -> None:
             is_alone = peer.is_gone()
             if own.read(board.RELEASED)[0]:
                 break
-            if stop and (is_alone or stop.seconds_ago() > _SAVE_SECONDS):
+            if stop and (task.role != PS or is_alone or stop.seconds_ago() > _SAVE_SECONDS):
                 return
             if is_alone:
                 raise PeerLostError(f"{task} lost {leader}")
             time.sleep(_POLL_SECONDS)
     time.sleep(_LINGER_SECONDS)
     logs.say("the job has ended")
+
+
+def release(config: RunConfig) -> None:
+    """On the leader: let all tasks that only serve exit."""
+    for task, address in config.cluster.addresses.items():
+        # One that is being replaced has nothing to be told.
+        if task != config.cluster.task and network.is_listening(address):
+            theirs = Board(f"grpc://{address}", task, task, runtime.session_config(config))
+            theirs.write_last(board.RELEASED)

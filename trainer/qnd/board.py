@@ -3,12 +3,13 @@
 It travels over TensorFlow's own connections, so a task needs no other port and no shared disk.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
 from qnd.cluster import Task
-from qnd.graph.sessions import DroppableSession
+from qnd.sessions import DroppableSession
 
 v1 = tf.compat.v1
 
@@ -70,15 +71,20 @@ class Board:
         feeds = {self._keys: list(entries), self._values: list(entries.values())}
         self._session.run(self._write, feeds)
 
+    def write_last(self, key: str) -> None:
+        # The write itself may let the task exit before its answer is back.
+        with suppress(tf.errors.UnavailableError):
+            self.write({key: 1})
+
     def claim(self, steps: int) -> int:
-        """Ask for steps, and learn how many this task may take."""
+        """Ask for steps, and learn how many this task may take. A negative number gives back."""
         return int(self._session.run(self._claim, {self._values: [steps]}))
 
     def _build_claim(self, wanted: Any) -> Any:
         lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="qnd_board_lock"))
         with tf.control_dependencies([lock]):
             claimed, limit = tf.unstack(self._find([CLAIMED, LIMIT]), num=2)
-        granted = tf.maximum(tf.minimum(wanted, limit - claimed), 0)
+        granted = tf.minimum(wanted, tf.maximum(limit - claimed, 0))
         with tf.control_dependencies([self._insert([CLAIMED], [claimed + granted])]):
             unlock = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         with tf.control_dependencies([unlock]):

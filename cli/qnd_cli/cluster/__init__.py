@@ -1,0 +1,1 @@
+"""Talking to a cluster, with the access that kubectl would have."""

@@ -1,0 +1,94 @@
+"""`qnd board`: a port on this machine's loopback that leads to a job's TensorBoard."""
+
+import contextlib
+import socket
+import sys
+import threading
+import time
+import webbrowser
+
+import click
+
+from qnd_api import names
+from qnd_api.resources import JOBS, PODS
+from qnd_cli import display
+from qnd_cli.cluster import waiting
+from qnd_cli.cluster.api import Api
+from qnd_cli.cluster.channels import Channels
+from qnd_cli.errors import TimedOutError, UserError
+
+START_SECONDS = 300
+_DATA = 0
+# Each channel begins with its port's number.
+_GREETING_BYTES = 2
+
+
+def show(api: Api, name: str, *, port: int | None, opens_browser: bool) -> None:
+    job = api.job(name)
+    if not job["spec"]["tensorboard"]["enabled"]:
+        api.patch(JOBS, name, {"spec": {"tensorboard": {"enabled": True}}})
+    with _listen(port) as listener:
+        # Tried once now, so that a lack of permission ends the command.
+        _connect(api, name).close()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        click.echo(f"TensorBoard for {name} is at {url} (Ctrl-C to close)")
+        if opens_browser and sys.stdout.isatty():
+            webbrowser.open(url)
+        while True:
+            client, _ = listener.accept()
+            threading.Thread(target=_relay, args=(api, name, client), daemon=True).start()
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", names.TENSORBOARD_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _listen(0)
+        raise UserError(
+            f"cannot listen on port {port} ({error.strerror}): choose another"
+        ) from None
+
+
+def _connect(api: Api, name: str) -> Channels:
+    """To the present pod, which changes when the leader moves to another node."""
+    selector = f"{names.JOB_LABEL}={name},{names.ROLE_LABEL}=tensorboard"
+    deadline, has_said = time.monotonic() + START_SECONDS, False
+    while time.monotonic() < deadline:
+        for pod in api.items(PODS, labelSelector=selector):
+            is_ready = any(each["ready"] for each in pod["status"].get("containerStatuses", ()))
+            if is_ready and "deletionTimestamp" not in pod["metadata"]:
+                query = [("ports", str(names.TENSORBOARD_PORT))]
+                return Channels(api, pod["metadata"]["name"], "portforward", query)
+        job = api.job(name)
+        if waiting.has_ended(job) and "leaderNode" not in job["status"]["ledger"]:
+            raise UserError(f"{name} ended before it ran, so there is nothing to show")
+        if not has_said:
+            click.echo("waiting for TensorBoard to start", err=True)
+            has_said = True
+        time.sleep(0.5)
+    raise TimedOutError(f"TensorBoard did not start: see `kubectl describe pods -l {selector}`")
+
+
+def _relay(api: Api, name: str, client: socket.socket) -> None:
+    with client:
+        try:
+            channels = _connect(api, name)
+        except UserError as error:
+            display.warn(error.message)
+            return
+
+        def send() -> None:
+            with contextlib.suppress(OSError):
+                while (data := client.recv(65536)) and channels.send(_DATA, data):
+                    pass
+                channels.close()
+
+        threading.Thread(target=send, daemon=True).start()
+        skip = _GREETING_BYTES
+        with contextlib.suppress(OSError):
+            for channel, data in channels:
+                if channel == _DATA:
+                    client.sendall(data[skip:])
+                    skip = 0
+            client.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,46 @@
+"""Verbs that move files to and from the cluster."""
+
+from pathlib import Path
+
+import click
+
+from qnd_cli.commands.options import cluster_options, connect, job_argument
+
+_image_option = click.option("--image", help="For the helper pod; it needs sh, tar and head.")
+
+
+@click.command()
+@click.argument(
+    "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@click.argument("claim")
+@click.option("--size", metavar="QUANTITY", help="Of a new claim. By default twice the data's.")
+@click.option("--storage-class", metavar="NAME", help="Of a new claim.")
+@click.option("--shared", is_flag=True, help="Make a new claim ReadWriteMany, for several nodes.")
+@_image_option
+@cluster_options
+def push(
+    folder: Path,
+    claim: str,
+    size: str | None,
+    storage_class: str | None,
+    shared: bool,
+    image: str | None,
+) -> None:
+    """Upload a folder's files to a claim, which is made if need be."""
+    from qnd_cli.cluster import upload
+
+    new_claim = upload.NewClaim(size=size, storage_class=storage_class, is_shared=shared)
+    upload.push(connect(), folder, claim, new_claim, image=image)
+
+
+@click.command()
+@job_argument
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@_image_option
+@cluster_options
+def pull(job: str, folder: Path, image: str | None) -> None:
+    """Download a job's output, also after it has ended or was deleted."""
+    from qnd_cli.cluster import download
+
+    download.pull(connect(), job, folder, image=image)

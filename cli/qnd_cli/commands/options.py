@@ -1,0 +1,81 @@
+"""Options that several verbs share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from qnd_cli.cluster.api import Api
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _remember(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
+    # All contexts share `meta`, so these may stand before the verb or after it.
+    if value is not None:
+        ctx.meta[str(option.name)] = value
+
+
+def _cluster_option(*flags: str, metavar: str, description: str) -> Callable[[Any], Any]:
+    return click.option(
+        *flags, metavar=metavar, help=description, expose_value=False, callback=_remember
+    )
+
+
+cluster_options = together(
+    _cluster_option("-n", "--namespace", metavar="NAME", description="By default the context's."),
+    _cluster_option("--context", metavar="NAME", description="The kubeconfig context to use."),
+    _cluster_option(
+        "--kubeconfig", metavar="FILE", description="By default $KUBECONFIG or ~/.kube/config."
+    ),
+)
+
+output_option = click.option("-o", "--output", type=click.Choice(["json", "yaml", "name"]))
+
+FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+
+
+def connect(ctx: click.Context | None = None) -> "Api":
+    from qnd_cli.cluster.api import Api
+
+    meta = (ctx or click.get_current_context()).meta
+    return Api(meta.get("kubeconfig"), meta.get("context"), meta.get("namespace"))
+
+
+def _job_names(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
+    from qnd_api.resources import JOBS
+
+    try:
+        names = [job["metadata"]["name"] for job in connect(ctx).items(JOBS)]
+    except click.ClickException:
+        return []
+    return [name for name in names if name.startswith(start)]
+
+
+def _without_kind(_: click.Context, __: click.Parameter, value: Any) -> Any:
+    """Takes what `-o name` prints, here or in kubectl."""
+    if isinstance(value, tuple):
+        return tuple(each.rpartition("/")[2] for each in value)
+    return value and value.rpartition("/")[2]
+
+
+job_argument = click.argument("job", shell_complete=_job_names, callback=_without_kind)
+jobs_argument = click.argument(
+    "jobs",
+    metavar="JOB...",
+    nargs=-1,
+    required=True,
+    shell_complete=_job_names,
+    callback=_without_kind,
+)

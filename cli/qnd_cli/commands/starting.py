@@ -1,0 +1,109 @@
+"""`qnd submit` and `qnd run`, which describe a job with the same words."""
+
+from typing import Any
+
+import click
+
+from qnd_cli.commands.options import FILE, cluster_options, connect, output_option, together
+
+_COUNT = click.IntRange(min=0)
+
+_job_options = together(
+    click.argument("target", metavar="SCRIPT|MANIFEST", type=FILE),
+    click.argument("args", metavar="[-- ARGS...]", nargs=-1, type=click.UNPROCESSED),
+    click.option("--name", help="The job's name. By default the script's."),
+    click.option("--ps", type=_COUNT, metavar="N", help="Parameter servers."),
+    click.option("--workers", type=_COUNT, metavar="N", help="Workers beside the master."),
+    click.option("--gpus", type=_COUNT, metavar="N", help="GPUs for the master and each worker."),
+    click.option("--cpu", metavar="QUANTITY", help="CPU request of each task, such as 2 or 500m."),
+    click.option("--memory", metavar="QUANTITY", help="Memory of each task, such as 4Gi."),
+    click.option("--image", help="By default the operator's trainer image."),
+    click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Without a value, yours."),
+    click.option(
+        "--env-from-secret", multiple=True, metavar="SECRET", help="Its keys as variables."
+    ),
+    click.option("--requirements", type=FILE, help="Packages for pip, in the script's folder."),
+    click.option("--template", type=FILE, help="A pod template, or a TFQndJob to start from."),
+    click.option("--sweep", multiple=True, metavar="FLAG=A,B,C", help="A job for each value."),
+    click.option("--dry-run", is_flag=True, help="Print the manifest, and start nothing."),
+)
+
+
+@click.command()
+@_job_options
+@click.option("--data", multiple=True, metavar="CLAIM:PATH", help="Mount a claim, read-only.")
+@click.option(
+    "--resume", is_flag=True, help="Go on from the output of an earlier job of this name."
+)
+@click.option("-f", "--follow", is_flag=True, help="Show the logs, and exit with the job's result.")
+@click.option(
+    "--skip-checks", is_flag=True, help="Submit even if the cluster seems to lack something."
+)
+@output_option
+@cluster_options
+def submit(
+    dry_run: bool, resume: bool, follow: bool, skip_checks: bool, output: str | None, **wishes: Any
+) -> None:
+    """Run a script or a manifest on the cluster."""
+    from qnd_cli import display
+    from qnd_cli.submission import drafting, packing
+
+    draft = drafting.draft(drafting.Wishes(**wishes))
+    archive = packing.pack(draft.folder, always=draft.needed_files) if draft.folder else None
+    if dry_run:
+        namespace = click.get_current_context().meta.get("namespace")
+        display.print_objects(draft.manifests(archive, namespace), output or "yaml")
+        return
+    from qnd_cli.cluster import following
+    from qnd_cli.submission import submitting
+
+    api = connect()
+    created = submitting.submit(
+        api, draft, archive, resume=resume, checks=not skip_checks, follows=follow
+    )
+    if output:
+        display.print_objects(created, output)
+    for job in created:
+        name = job["metadata"]["name"]
+        if not output:
+            click.echo(
+                f"{name} submitted" + ("" if follow else f"; see it with: qnd logs -f {name}")
+            )
+    if follow:
+        raise SystemExit(following.follow(api, created))
+
+
+@click.command()
+@_job_options
+@click.option(
+    "--data",
+    "folders",
+    multiple=True,
+    metavar="FOLDER:PATH",
+    help="The folder that stands in for a claim at PATH.",
+)
+@click.option("--output-dir", metavar="DIR", help="For checkpoints. By default output/JOB.")
+@click.option("--resume", is_flag=True, expose_value=False, hidden=True)
+@click.option("-f", "--follow", is_flag=True, expose_value=False, hidden=True)
+def run(dry_run: bool, folders: tuple[str, ...], output_dir: str | None, **wishes: Any) -> None:
+    """Run a script or a manifest as processes on this machine."""
+    from qnd_api import exit_codes
+    from qnd_cli import display
+    from qnd_cli.local.runner import run_job
+    from qnd_cli.submission import drafting
+
+    draft = drafting.draft(drafting.Wishes(**wishes))
+    if dry_run:
+        display.print_objects(draft.manifests(None, None), "yaml")
+        return
+    worst = exit_codes.SUCCESS
+    for job in draft.jobs:
+        own_dir = (
+            f"{output_dir}/{job.metadata.name}"
+            if output_dir and len(draft.jobs) > 1
+            else output_dir
+        )
+        worst = max(worst, run_job(job, output_dir=own_dir, data=folders, folder=draft.folder))
+        if worst > exit_codes.SIGNAL_BASE:
+            break
+    raise SystemExit(worst)

@@ -1,0 +1,143 @@
+"""Jobs as people and scripts read them. rich leaves colour out of pipes."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import click
+
+from qnd_api import names
+from qnd_api.model import Json
+from qnd_cli.manifests.writing import to_yaml
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_PHASE_STYLES = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Restarting": "yellow"}
+# A pipe has no width, and a row must stay one line in it.
+_PIPE_WIDTH = 10_000
+
+
+def warn(text: str) -> None:
+    click.echo(f"warning: {text}", err=True)
+
+
+def print_objects(objects: Sequence[Json], form: str, *, as_list: bool = False) -> None:
+    if form == "name":
+        for each in objects:
+            group = f".{names.GROUP}" if each["kind"] == names.KIND else ""
+            click.echo(f"{each['kind'].lower()}{group}/{each['metadata']['name']}")
+        return
+    if as_list or (form == "json" and len(objects) != 1):
+        objects = [{"apiVersion": "v1", "kind": "List", "items": list(objects)}]
+    if form == "json":
+        click.echo(json.dumps(objects[0], indent=2))
+    else:
+        click.echo("---\n".join(map(to_yaml, objects)), nl=False)
+
+
+def print_table(jobs: Sequence[Json], *, with_namespace: bool) -> None:
+    rows = [["NAMESPACE", "NAME", "PHASE", "READY", "STEP", "LOSS", "RESTARTS", "AGE", "MESSAGE"]]
+    for job in jobs:
+        metadata, status = job["metadata"], job.get("status", {})
+        rows.append(
+            [
+                *(metadata["namespace"], metadata["name"], status.get("phase", "Pending")),
+                *(
+                    status.get("ready", "-"),
+                    _step(status),
+                    status.get("progress", {}).get("loss", "-"),
+                ),
+                *(status.get("restarts", 0), _age(metadata["creationTimestamp"])),
+                status.get("message", ""),
+            ]
+        )
+    _print_rows([row if with_namespace else row[1:] for row in rows])
+
+
+def print_status(job: Json) -> None:
+    metadata, status = job["metadata"], job.get("status", {})
+    progress, failure = status.get("progress", {}), status.get("lastFailure", {})
+    rate = progress.get("examplesPerSecond")
+    facts = {
+        "Name": f"{metadata['name']} in {metadata['namespace']}",
+        "Phase": status.get("phase", "Pending"),
+        "Message": status.get("message") if status else "no operator has seen this job yet",
+        "Age": _age(metadata["creationTimestamp"]),
+        "Step": progress and _step(status),
+        "Loss": progress.get("loss"),
+        "Rate": rate and f"{rate:g} examples a second",
+        "Checkpoint": status.get("checkpointStep"),
+        "Metrics": describe_metrics(status.get("metrics")),
+        **{
+            role.capitalize(): ", ".join(f"{n} {state}" for state, n in counts.items() if n)
+            for role, counts in status.get("roles", {}).items()
+        },
+        "Restarts": status.get("restarts"),
+        "Last failure": failure.get("message"),
+    }
+    _print_rows([[f"{name}:", value] for name, value in facts.items() if value])
+    for line in failure.get("logTail", "").splitlines():
+        click.echo(f"  {line}")
+
+
+def describe_metrics(metrics: dict[str, float] | None) -> str:
+    return " ".join(f"{name}={value:.4g}" for name, value in (metrics or {}).items())
+
+
+def describe_ending(name: str, status: Json) -> str:
+    metrics = describe_metrics(status.get("metrics")) if status["phase"] == "Succeeded" else ""
+    return f"{name} {status['phase'].lower()}: {status['message']}" + (metrics and f"; {metrics}")
+
+
+def describe_size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)
+
+
+def progress_bar(*, of_bytes: bool) -> "Progress":
+    """On standard error, and only if that is a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    label = progress.TextColumn("{task.description}", markup=False)
+    amounts: list[progress.ProgressColumn] = [progress.MofNCompleteColumn()]
+    if of_bytes:
+        amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    columns = (label, progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
+    return progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+def _print_rows(rows: Sequence[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 3))
+    for number in range(len(rows[0])):
+        table.add_column(no_wrap=number < len(rows[0]) - 1, overflow="fold")
+    for row in rows:
+        # As Text, so that brackets in a message are not read as markup.
+        table.add_row(*(Text(str(cell), _PHASE_STYLES.get(str(cell), "")) for cell in row))
+    console = Console(width=None if Console().is_terminal else _PIPE_WIDTH)
+    with console.capture() as capture:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def _step(status: Json) -> str:
+    progress = status.get("progress", {})
+    return "/".join(str(progress[key]) for key in ("step", "steps") if key in progress) or "-"
+
+
+def _age(timestamp: str) -> str:
+    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()))
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length}{unit}"
+    return f"{seconds}s"

@@ -1,0 +1,1 @@
+"""From a script or a manifest, and options, to jobs."""

@@ -1,0 +1,46 @@
+"""Tell prose from Python by its characters: lines of any length, padded batch by batch.
+
+python examples/text_lines.py --train_steps 300 \
+    --train_file 'docs/*.md' 'trainer/qnd/*.py' --eval_file README.md 'api/qnd_api/*.py'
+"""
+
+import qnd  # First, so that it can keep TensorFlow's start-up quiet.
+
+# isort: split
+import keras
+import tensorflow as tf
+
+MIN_LENGTH = 20
+
+run = qnd.def_run()
+
+
+def read_files(filenames):
+    def lines_of(name):
+        is_code = tf.cast(tf.strings.regex_full_match(name, r".*\.py"), tf.float32)
+        lines = tf.data.TextLineDataset(name).map(tf.strings.strip)
+        lines = lines.filter(lambda line: tf.strings.length(line) >= MIN_LENGTH)
+        return lines.map(
+            lambda line: (tf.cast(tf.io.decode_raw(line, tf.uint8), tf.int32), is_code)
+        )
+
+    names = tf.data.Dataset.from_tensor_slices(filenames)
+    return names.interleave(lines_of, cycle_length=len(filenames))
+
+
+def build():
+    characters = keras.Input([None], dtype="int32")
+    # qnd pads with 0, which the mask keeps out of the average.
+    vectors = keras.layers.Embedding(256, 16, mask_zero=True)(characters)
+    logit = keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(vectors))
+    model = keras.Model(characters, logit)
+    model.compile(
+        keras.optimizers.Adam(0.02),
+        keras.losses.BinaryCrossentropy(from_logits=True),
+        metrics=[keras.metrics.BinaryAccuracy("accuracy", threshold=0)],
+    )
+    return model
+
+
+if __name__ == "__main__":
+    run(qnd.from_keras(build), read_files)

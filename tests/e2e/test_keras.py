@@ -1,0 +1,38 @@
+"""The Keras example on real pods, under both strategies that span machines."""
+
+import pytest
+
+from cluster import wait_until
+
+DATA = "examples/data/fashion-mnist"
+
+
+@pytest.mark.parametrize("ps", [0, 1], ids=["all-reduce", "ps"])
+def test_the_keras_example_survives_a_deleted_worker(namespace, ps):
+    args = [f"--train_file={DATA}/train-*", f"--eval_file={DATA}/eval-*", "--filters=8"]
+    namespace.apply_job(
+        "cnn",
+        command=["python", "examples/fashion_keras.py"],
+        args=[*args, "--train_steps=500", "--decay_steps=500"],
+        ps={"replicas": ps},
+        # The only one, so that no step can be taken until it has been replaced.
+        worker={"replicas": 1},
+    )
+
+    def is_training():
+        assert namespace.status("cnn").get("phase") != "Failed"
+        return "loss=" in namespace.kubectl("logs", "cnn-master-0", check=False)
+
+    wait_until(is_training, "the first step", timeout=300)
+    namespace.kubectl("delete", "pod", "cnn-worker-0", "--wait=false")
+
+    status = namespace.wait_for_job("cnn", "Succeeded", timeout=400)
+    assert (status["disruptions"], status["failures"], status["progress"]["step"]) == (1, 0, 500)
+    assert status["metrics"]["accuracy"] > 0.78
+    if ps:
+        assert status["attempt"] == 1
+        assert "worker-0 has rejoined" in namespace.logs("cnn-master-0")
+    else:
+        assert status["resumedFromStep"] > 0
+    for pod in namespace.pods("cnn"):
+        namespace.wait_for_pod(pod, "Succeeded")

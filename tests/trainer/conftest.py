@@ -1,0 +1,15 @@
+import pytest
+
+from qnd import logs
+from training import Tasks
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    logs.say_once.cache_clear()
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    with Tasks(tmp_path) as started:
+        yield started

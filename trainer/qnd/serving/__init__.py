@@ -1,0 +1,1 @@
+"""Answering HTTP requests with a trained model."""

@@ -1,0 +1,69 @@
+"""A model that takes JSON instances. It runs the SavedModel that an export would write."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qnd import logs, runtime
+from qnd.checkpoints import Checkpoints
+from qnd.engine import InputFn
+from qnd.errors import describe_op_error
+from qnd.estimator import Estimator
+from qnd.predictions import LONE_OUTPUT, each_example
+from qnd.serving.instances import BadRequestError, Input, to_batch, to_json
+
+v1 = tf.compat.v1
+
+
+class Predictor:
+    def __init__(
+        self,
+        estimator: Estimator,
+        receiver_fn: InputFn | None,
+        preprocess: Callable[[Any], Any] | None,
+        postprocess: Callable[[Any], Any] | None,
+    ) -> None:
+        self._preprocess, self._postprocess = preprocess, postprocess
+        checkpoint = Checkpoints(estimator.model_dir).to_use()
+        with tempfile.TemporaryDirectory() as scratch:
+            estimator.engine.export(f"{scratch}/model", checkpoint, receiver_fn)
+            with tf.Graph().as_default():
+                self._session = v1.Session(config=runtime.session_config(estimator.config))
+                saved = v1.saved_model.load(self._session, ["serve"], f"{scratch}/model")
+        self._signature = saved.signature_def["serving_default"]
+        self.inputs = {name: _input(info) for name, info in self._signature.inputs.items()}
+        logs.say(f"loaded {checkpoint}")
+
+    def predict(self, instances: Sequence[Any]) -> list[Any]:
+        if self._preprocess:
+            instances = [self._prepare(self._preprocess, *each) for each in enumerate(instances)]
+        batch = to_batch(instances, self.inputs)
+        feeds = {info.name: batch[name] for name, info in self._signature.inputs.items()}
+        fetches = {name: info.name for name, info in self._signature.outputs.items()}
+        try:
+            outputs = self._session.run(fetches, feeds)
+        except tf.errors.InvalidArgumentError as error:
+            raise BadRequestError(
+                f"the model refused the input: {describe_op_error(error)}"
+            ) from None
+        rows = each_example(outputs[LONE_OUTPUT] if outputs.keys() == {LONE_OUTPUT} else outputs)
+        return [to_json(self._postprocess(row) if self._postprocess else row) for row in rows]
+
+    @staticmethod
+    def _prepare(preprocess: Callable[[Any], Any], number: int, instance: Any) -> Any:
+        try:
+            return preprocess(instance)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise BadRequestError(f"instance {number} cannot be preprocessed: {cause}") from None
+
+
+def _input(info: Any) -> Input:
+    shape = tf.TensorShape(info.tensor_shape)
+    return Input(
+        dtype=np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype),
+        shape=None if shape.rank is None else tuple(shape.as_list()[1:]),
+    )
