@@ -16,7 +16,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy scripts/images.py
+	MYPYPATH=benchmarks $(BIN)/mypy scripts/images.py benchmarks/*.py
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)

@@ -16,7 +16,7 @@ qnd.add_flag("decay_steps", type=int, default=6000, help="steps over which the r
 run = qnd.def_run()
 
 
-def read_file(filename_queue):
+def read_file(filename_queue: tf.queue.QueueBase) -> tuple[tf.Tensor, tf.Tensor]:
     _, record = tf.compat.v1.TFRecordReader().read(filename_queue)
     features = {
         "image_raw": tf.io.FixedLenFeature([], tf.string),
@@ -27,7 +27,7 @@ def read_file(filename_queue):
     return tf.cast(image, tf.float32) / 255, example["label"]
 
 
-def build():
+def build() -> keras.Model:
     layers, filters = keras.layers, qnd.FLAGS.filters
     model = keras.Sequential(
         [

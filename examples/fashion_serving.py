@@ -20,8 +20,8 @@ v1 = tf.compat.v1
 KINDS = "t-shirt trousers pullover dress coat sandal shirt sneaker bag boot"
 
 
-def read_files(filenames):
-    def parse(record):
+def read_files(filenames: list[str]) -> tf.data.Dataset:
+    def parse(record: tf.Tensor) -> tuple[dict, dict]:
         raw, label = tf.io.FixedLenFeature([], tf.string), tf.io.FixedLenFeature([], tf.int64)
         example = tf.io.parse_single_example(record, {"image_raw": raw, "label": label})
         pixels = tf.reshape(tf.io.decode_raw(example["image_raw"], tf.uint8), [28, 28])
@@ -30,7 +30,7 @@ def read_files(filenames):
     return tf.data.TFRecordDataset(filenames).map(parse)
 
 
-def model(pixels, kind, mode):
+def model(pixels: tf.Tensor, kind: tf.Tensor, mode: str) -> dict | tuple:
     image = tf.reshape(tf.cast(pixels, tf.float32) / 255 - 0.5, [-1, 28 * 28])
     logits = keras.layers.Dense(10)(keras.layers.Dense(64, activation="relu")(image))
     predictions = {"kind": tf.argmax(logits, 1), "chance": tf.reduce_max(tf.nn.softmax(logits), 1)}
@@ -44,7 +44,7 @@ def model(pixels, kind, mode):
     return predictions, loss, train_op, {"accuracy": accuracy}
 
 
-def in_words(prediction):
+def in_words(prediction: dict) -> dict:
     return {"kind": KINDS.split()[prediction["kind"]], "chance": prediction["chance"]}
 
 

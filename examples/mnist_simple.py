@@ -18,7 +18,7 @@ qnd.add_flag("learning_rate", type=float, default=0.002, help="Adam's first lear
 run = qnd.def_run()
 
 
-def read_file(filename_queue):
+def read_file(filename_queue: tf.queue.QueueBase) -> tuple[tf.Tensor, tf.Tensor]:
     _, record = v1.TFRecordReader().read(filename_queue)
     example = tf.io.parse_single_example(
         record,
@@ -31,7 +31,7 @@ def read_file(filename_queue):
     return tf.cast(pixels, tf.float32) / 255 - 0.5, example["label"]
 
 
-def model(image, label):
+def model(image: tf.Tensor, label: tf.Tensor) -> tuple:
     hidden = keras.layers.Dense(qnd.FLAGS.hidden_units, activation="relu")(image)
     logits = keras.layers.Dense(10)(hidden)
     predictions = tf.argmax(logits, axis=1)

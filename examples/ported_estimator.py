@@ -16,7 +16,7 @@ import tensorflow as tf
 v1 = tf.compat.v1
 
 
-def input_fn(mode):
+def input_fn(mode: str) -> tf.data.Dataset:
     """Points in a square, which are of class 1 if they lie in a circle."""
     is_training = mode == qnd.ModeKeys.TRAIN
     points = np.random.RandomState(is_training).uniform(-1, 1, [2000, 2]).astype(np.float32)
@@ -25,7 +25,7 @@ def input_fn(mode):
     return (dataset.shuffle(2000).repeat() if is_training else dataset).batch(50)
 
 
-def model_fn(features, labels, mode, params):
+def model_fn(features: dict, labels: tf.Tensor, mode: str, params: dict) -> qnd.EstimatorSpec:
     hidden = tf.keras.layers.Dense(params["units"], activation="relu")(features["point"])
     logits = tf.keras.layers.Dense(2)(hidden)
     classes = tf.argmax(logits, axis=1)
@@ -43,12 +43,12 @@ def model_fn(features, labels, mode, params):
     )
 
 
-def serving_input_fn():
+def serving_input_fn() -> qnd.export.ServingInputReceiver:
     inputs = {"point": v1.placeholder(tf.float32, [None, 2])}
     return qnd.export.ServingInputReceiver(inputs, inputs)
 
 
-def main(model_dir, steps):
+def main(model_dir: str, steps: str) -> None:
     config = qnd.RunConfig(save_checkpoints_steps=500, tf_random_seed=1)
     estimator = qnd.Estimator(model_fn, model_dir, config, params={"units": 16})
     qnd.train_and_evaluate(

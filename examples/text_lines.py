@@ -15,8 +15,8 @@ MIN_LENGTH = 20
 run = qnd.def_run()
 
 
-def read_files(filenames):
-    def lines_of(name):
+def read_files(filenames: list[str]) -> tf.data.Dataset:
+    def lines_of(name: tf.Tensor) -> tf.data.Dataset:
         is_code = tf.cast(tf.strings.regex_full_match(name, r".*\.py"), tf.float32)
         lines = tf.data.TextLineDataset(name).map(tf.strings.strip)
         lines = lines.filter(lambda line: tf.strings.length(line) >= MIN_LENGTH)
@@ -28,7 +28,7 @@ def read_files(filenames):
     return names.interleave(lines_of, cycle_length=len(filenames))
 
 
-def build():
+def build() -> keras.Model:
     characters = keras.Input([None], dtype="int32")
     # qnd pads with 0, which the mask keeps out of the average.
     vectors = keras.layers.Embedding(256, 16, mask_zero=True)(characters)

@@ -90,8 +90,11 @@ class Reconciler:
         if decided.delete_job:
             await self._client.delete(JOBS.path(*key), uid=job.metadata.uid)
             return None
-        changed = not blocked and await self._provide(key, job, before, decided.start, memo)
-        return 0 if changed else _next_visit(decided, memo)
+        if blocked:
+            memo.obstacle = memo.side_obstacle = None
+        elif await self._provide(key, job, before, decided.start, memo):
+            return 0
+        return _next_visit(decided, memo)
 
     async def _observe(
         self, key: JobKey, job: Job, memo: _Memo
@@ -193,7 +196,8 @@ class Reconciler:
     async def _provide_companions(self, job: Job, before: JobStatus, memo: _Memo) -> None:
         status, board = job.status, job.spec.tensorboard.enabled
         # Each recovery checks them again, in case that one was deleted.
-        need = (job.metadata.generation, status.attempt, board and status.ledger.leader_node)
+        node = board and status.ledger.leader_node
+        need = (job.metadata.generation, status.attempt, status.restarts, node)
         untouched = before.observed_generation == job.metadata.generation
         if (need == memo.provided_for and not memo.side_obstacle) or (
             status.ended and untouched and not board
@@ -250,6 +254,6 @@ def _next_visit(decided: Plan, memo: _Memo) -> float | None:
         delays.append((decided.wake_at - datetime.now(UTC)).total_seconds())
     if memo.recheck_at is not None:
         delays.append(memo.recheck_at - now)
-    if (memo.obstacle or memo.side_obstacle) and memo.retry_at > now:
+    if memo.obstacle or memo.side_obstacle:
         delays.append(memo.retry_at - now)
     return min(delays, default=None)

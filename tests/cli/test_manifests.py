@@ -95,6 +95,7 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(
         (JOB.replace("/v1", "/v2"), ":1: apiVersion: must be 'tfqnd.dev/v1'"),
         (JOB + "  worker: {}\n", ":9: duplicate key worker, first on line 7"),
         (JOB.replace("    replicas", "\treplicas"), ":8: not valid YAML: .* not tabs"),
+        (JOB.replace(": tfqnd", ":\xa0tfqnd"), "no-break space"),
         (JOB + "  args: [*.txt]\n", ":9: "),
         (JOB.replace("\U0001f600", "").encode("latin-1"), ":6: not UTF-8"),
         ("kind: TFJob", "with `qnd convert`"),

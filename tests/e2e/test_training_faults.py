@@ -86,8 +86,13 @@ def tensorboard_words(namespace, job, folder):
             with sync_playwright() as playwright:
                 page = playwright.chromium.launch(executable_path=chromium).new_page()
                 page.set_default_timeout(60_000)
-                page.goto(f"http://127.0.0.1:{port}/#timeseries&tagFilter=loss%7Caccuracy")
-                page.wait_for_selector("scalar-card-data-table >> text=eval")
+                page.set_viewport_size({"width": 1400, "height": 720})
+                page.goto(f"http://127.0.0.1:{port}/#timeseries")
+                page.get_by_placeholder("Filter tags").first.fill("loss|accuracy")
+                # Each card lists its runs when it has their data, and draws them a moment later.
+                runs = page.locator("metrics-filtered-view scalar-card-data-table >> text=eval")
+                runs.nth(1).wait_for()
+                page.wait_for_load_state("networkidle")
                 page.screenshot(path=folder / "tensorboard.png")
                 return page.inner_text("body").split()
         finally:

@@ -53,6 +53,8 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     # Graph models are what qnd runs, so notices that they are old help nobody.
     if record.module == "basic_session_run_hooks":  # The user asked for it, with a hook.
         return True
+    if record.module == "cluster_coordinator":  # What it cannot recover from, it also raises.
+        return False
     return record.levelno >= logging.WARNING and "deprecated" not in record.getMessage()
 
 

@@ -23,6 +23,11 @@ MAX_VALUES = 100_000
 Place = tuple[str | int, ...]
 
 _ENCODINGS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"), (b"", "utf-8-sig"))
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the no-break space with a plain one",
+    "```": "remove the Markdown fence",
+}
 _JSON_STRING_OR_TAB = re.compile(r'"(?:[^"\\\n]|\\.)*"|\t')
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -53,8 +58,8 @@ def read_documents(path: Path) -> list[Document]:
         documents = list(_Builder(file, _json_as_yaml(text)).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
-        hint = "; indent with spaces, not tabs" if tabbed else ""
+        nearby = "".join(text.split("\n")[max(0, line - 2) : line])
+        hint = next((f"; {advice}" for sign, advice in _HINTS.items() if sign in nearby), "")
         raise UserError(f"{file}:{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{file}: not valid YAML: {str(error).splitlines()[0]}") from None

@@ -12,9 +12,8 @@ from qnd import logs, network, runtime
 from qnd.cluster import WORKER, Cluster
 from qnd.engine import Steps
 from qnd.errors import UserError
-from qnd.keras_engine import models
-from qnd.keras_engine.stepping import ENDED, Outcome, Stepper, marked
-from qnd_api.progress import MAX_STEP
+from qnd.keras_engine.state import TrainingState
+from qnd.keras_engine.stepping import ENDED, Outcome, marked
 
 _POLL_SECONDS = 0.002
 # The loop must get its turn to answer signals, even while no worker is left to take a step.
@@ -23,9 +22,7 @@ _WAIT_SECONDS = 1.0
 _LANDING_SECONDS = 10.0
 
 
-class CoordinatedTraining:
-    follows_leader = False
-
+class CoordinatedTraining(TrainingState):
     def __init__(
         self,
         cluster: Cluster,
@@ -49,11 +46,7 @@ class CoordinatedTraining:
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         sample = dataset_of(0, workers)
         _check_portable(sample)
-        self.input_spec = sample.element_spec
-        with strategy.scope():
-            self._model = build(self.input_spec)
-        self._variables = models.variables_of(self._model, optimizer=True)
-        self._stepper = Stepper(self._model, strategy, may_end=may_end)
+        super().__init__(strategy, build, sample.element_spec, may_end=may_end)
 
         def share(worker: int) -> Any:
             return marked(dataset_of(worker, workers), worker, may_end=may_end)
@@ -64,7 +57,6 @@ class CoordinatedTraining:
             shares = [functools.partial(share, number) for number in range(workers)]
             return tf.switch_case(tf.cast(worker, tf.int32), shares)
 
-        strategy.extended.experimental_enable_get_next_as_optional = False
         per_worker = tf.function(
             lambda: strategy.distribute_datasets_from_function(own_share), autograph=False
         )
@@ -74,13 +66,6 @@ class CoordinatedTraining:
         self._pending: list[tuple[Any, int]] = []
         self._positions: dict[int, int] = {}
         self._taken = [0] * workers
-        self._step, self._until = 0, MAX_STEP
-
-    def start(self, checkpoint: str | None, until: int | None) -> int:
-        self._until = MAX_STEP if until is None else until
-        if checkpoint:
-            self._step = models.restore(self._variables, checkpoint)
-        return self._step
 
     def run(self, steps: int, *, summarize: bool) -> Steps:
         workers = len(self._names)
@@ -111,12 +96,6 @@ class CoordinatedTraining:
             for name, taken in zip(self._names, self._taken, strict=True):
                 logs.say(f"{name} took {taken} steps")
         return self._step
-
-    def save(self, checkpoint: str) -> None:
-        models.save(self._variables, self._step, checkpoint)
-
-    def nan_variable(self) -> str | None:
-        return models.nan_variable(self._variables)
 
     def _collect(self, calls: int, timeout: float) -> list[Outcome]:
         outcomes: list[Outcome] = []

@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from qnd.engine import Steps
 from qnd.errors import UserError
-from qnd.keras_engine import models
-from qnd.keras_engine.stepping import Outcome, Stepper, marked
-from qnd_api.progress import MAX_STEP
+from qnd.keras_engine.state import TrainingState
+from qnd.keras_engine.stepping import Outcome, marked
 
 
 def local_strategy() -> Any:
@@ -25,39 +24,24 @@ def local_strategy() -> Any:
     return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
 
 
-class MirroredTraining:
+class MirroredTraining(TrainingState):
     """All replicas are in this process."""
-
-    follows_leader = False
 
     def __init__(
         self, strategy: Any, build: Callable[[Any], Any], dataset: Any, *, may_end: bool
     ) -> None:
+        super().__init__(strategy, build, dataset.element_spec, may_end=may_end)
         self._strategy = strategy
-        self.input_spec = dataset.element_spec
-        with strategy.scope():
-            model = build(self.input_spec)
         if strategy.num_replicas_in_sync > 1:
-            _skip_overflows_together(model.optimizer)
-        self._variables = models.variables_of(model, optimizer=True)
-        self._stepper = stepper = Stepper(model, strategy, may_end=may_end)
-        # It would have the replicas ask each other at every step whether their input has ended.
-        strategy.extended.experimental_enable_get_next_as_optional = False
+            _skip_overflows_together(self._model.optimizer)
         stream = marked(dataset, 0, may_end=may_end)
         iterator = iter(strategy.distribute_datasets_from_function(lambda _: stream))
 
         def take_steps(count: Any) -> Outcome:
-            model.reset_metrics()
-            return stepper.take_steps(iterator, count)
+            self._model.reset_metrics()
+            return self._stepper.take_steps(iterator, count)
 
         self._take_steps = tf.function(take_steps, [tf.TensorSpec([], tf.int32)], autograph=False)
-        self._step, self._until = 0, MAX_STEP
-
-    def start(self, checkpoint: str | None, until: int | None) -> int:
-        self._until = MAX_STEP if until is None else until
-        if checkpoint:
-            self._step = models.restore(self._variables, checkpoint)
-        return self._step
 
     def run(self, steps: int, *, summarize: bool) -> Steps:
         try:
@@ -70,12 +54,6 @@ class MirroredTraining:
 
     def halt(self, *, stopping: bool) -> int:
         return self._step
-
-    def save(self, checkpoint: str) -> None:
-        models.save(self._variables, self._step, checkpoint)
-
-    def nan_variable(self) -> str | None:
-        return models.nan_variable(self._variables)
 
 
 class AllReduceTraining(MirroredTraining):

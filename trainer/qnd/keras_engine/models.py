@@ -112,8 +112,3 @@ def restore(variables: Mapping[str, Any], checkpoint: str) -> int:
     for name, variable in variables.items():
         variable.assign(reader.get_tensor(name))
     return int(reader.get_tensor(_STEP))
-
-
-def nan_variable(variables: Mapping[str, Any]) -> str | None:
-    floats = ((name, v.value) for name, v in variables.items() if v.value.dtype.is_floating)
-    return next((name for name, value in floats if tf.reduce_any(tf.math.is_nan(value))), None)
