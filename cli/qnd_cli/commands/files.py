@@ -40,7 +40,7 @@ def push(
 @_image_option
 @cluster_options
 def pull(job: str, folder: Path, image: str | None) -> None:
-    """Download a job's output, also after it has ended or was deleted."""
+    """Download a job's output, also after it has ended."""
     from qnd_cli.cluster import download
 
     download.pull(connect(), job, folder, image=image)

@@ -63,7 +63,10 @@ def convert(file: Path, output: str) -> None:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print the code for a shell's completion: source <(qnd completion bash)."""
+    """Print the code for a shell's completion.
+
+    Use it as: source <(qnd completion bash)
+    """
     from click.shell_completion import get_completion_class
 
     completer = get_completion_class(shell)

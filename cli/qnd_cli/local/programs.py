@@ -56,6 +56,9 @@ def program_of(job: Job, task: TaskId, here: Surroundings, *, result_file: Path)
     argv += [expand(flag, own) for flag in flags]
 
     env = _inherited() | {"CUDA_VISIBLE_DEVICES": ",".join(here.gpus[task])} | own
+    if job.spec.inject_flags:
+        # The trainer sets this too, but a script may import TensorFlow first.
+        env.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if not here.gpus[task]:
         env.pop(variables.GPUS, None)
     if here.packages:
