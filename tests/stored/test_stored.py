@@ -45,4 +45,4 @@ def test_a_stored_keras_checkpoint_evaluates_resumes_and_exports(tmp_path):
         assert Path(estimator.export_saved_model(tmp_path).decode(), "saved_model.pb").exists()
         estimator.train(input_fn, steps=1)
 
-    assert estimator.get_variable_value("optimizer/SGD/iteration") == 41
+    assert estimator.get_variable_value("optimizer/sgd/iteration") == 41

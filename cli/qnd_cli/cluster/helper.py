@@ -107,9 +107,8 @@ def _wait_to_run(api: Api, pod: Json) -> None:
             return
         state: Json = (status.get("containerStatuses") or [{}])[0].get("state", {})
         if status["phase"] != "Pending" or state.get("waiting", {}).get("reason") in _HOPELESS:
-            why = status.get("message") or next(iter(state.values()), {}).get(
-                "message", "it has ended"
-            )
+            detail = state.get("waiting") or state.get("terminated") or {}
+            why = status.get("message") or detail.get("message", "it has ended")
             raise UserError(
                 f"the helper pod cannot run ({why}): give an --image with sh, tar and head"
             )

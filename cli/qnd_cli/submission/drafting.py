@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qnd_api import names
 from qnd_api.job import MAX_NAME_LENGTH, Job, to_job_name
@@ -197,7 +198,7 @@ def _with_options(
         spec = merge(
             spec, {"env": list({v["name"]: v for v in map(_variable, wishes.env)}.values())}
         )
-    more = {
+    more: dict[str, list[Any]] = {
         "args": list(map(escape, wishes.args)),
         "envFrom": [{"secretRef": {"name": name}} for name in wishes.env_from_secret],
         "data": list(map(_mount, wishes.data)),
