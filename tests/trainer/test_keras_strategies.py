@@ -13,6 +13,7 @@ from training import (
     EXIT_SECONDS,
     STEPPING,
     command_line,
+    free_ports,
     progress_lines,
     scalars,
     steps_taken,
@@ -136,3 +137,19 @@ def test_a_lost_worker_of_a_ps_job_rejoins(tasks):
     master.wait_for("worker-1 has rejoined")
     assert progress_lines(master.log)[-1].step > step
     assert not re.search("Traceback|error", master.log), master.log
+
+
+@pytest.mark.parametrize(("workers", "says"), [(2, "worker-1 took 30 steps"), (1, "trains alone")])
+def test_on_ps_a_worker_may_lead_and_may_be_the_only_one(tasks, workers, says):
+    ps, *others = (f"localhost:{port}" for port in free_ports(1 + workers))
+    cluster = {"ps": [ps], "worker": others}
+    roles = [*(("worker", index) for index in range(workers)), ("ps", 0)]
+    job = [
+        tasks.start(
+            f"{role}{index}", "--train_steps=30", script=LINE, env=tf_config(cluster, role, index)
+        )
+        for role, index in roles
+    ]
+
+    assert [task.wait() for task in job] == [0] * len(job), job[0].log
+    assert says in job[0].log

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.errors import UserError
-from qnd.graph.dependencies import ASSIGNMENTS, ancestors
 from qnd.graph.hooks import HookRunner, run_batches
 from qnd.graph.model import Model
+from qnd.operations import ASSIGNMENTS, ancestors
 
 v1 = tf.compat.v1
 

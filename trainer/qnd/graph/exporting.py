@@ -9,8 +9,8 @@ from qnd import input_signature
 from qnd.engine import InputFn
 from qnd.errors import UserError
 from qnd.export import PredictOutput, TensorServingInputReceiver
-from qnd.graph.dependencies import ancestors
 from qnd.graph.model import Model
+from qnd.operations import ancestors
 from qnd.predictions import by_name
 
 v1 = tf.compat.v1
@@ -46,7 +46,7 @@ class ServingInput:
 
     def feeding(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         """Of the training input, a caller gives only what the outputs need, and so no labels."""
-        used = set().union(*(ancestors(tensor.op) for tensor in outputs.values()))
+        used = ancestors(*(tensor.op for tensor in outputs.values()))
         return {
             name: placeholder
             for name, placeholder in self._placeholders.items()

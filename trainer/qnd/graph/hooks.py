@@ -24,6 +24,9 @@ class HookRunner:
                 raise UserError(f"{hook!r} is not a qnd.SessionRunHook")
         self._each(lambda hook: hook.begin())
 
+    def __len__(self) -> int:
+        return len(self._hooks)
+
     def attach(self, session: Any) -> None:
         self._session = session
         self._each(lambda hook: hook.after_create_session(session, train.Coordinator()))

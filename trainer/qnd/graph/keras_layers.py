@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from qnd.graph.dependencies import ASSIGNMENTS, ancestors
+from qnd.operations import ASSIGNMENTS, ancestors
 
 # Name counters would call a second graph's layer dense_1, and the seed is a variable of one graph.
 _PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")

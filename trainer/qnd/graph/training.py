@@ -9,9 +9,11 @@ import tensorflow as tf
 from qnd.engine import Steps
 from qnd.errors import UserError
 from qnd.graph.hooks import HookRunner
+from qnd.graph.looping import Loop, make_loop
 from qnd.graph.model import Model
 from qnd.inputs.reading import running_queues
 from qnd.sessions import DroppableSession
+from qnd_api.progress import MAX_STEP
 
 v1 = tf.compat.v1
 
@@ -28,7 +30,7 @@ class SessionTraining:
         self.input_spec = tf.nest.map_structure(tf.type_spec_from_value, model.batch)
         self.input_has_ended = False
         self._stack = ExitStack()
-        self._until: int | None = None
+        self._until = MAX_STEP
         self._has_read = False
         with model.graph.as_default(), v1.device(device):
             train_op = tf.group(model.spec.train_op, *model.updates)
@@ -37,6 +39,11 @@ class SessionTraining:
             self._fetches = [step_after, model.loss, model.batch_size]
             summary = v1.summary.merge_all()
             self._summary = tf.constant(b"") if summary is None else summary
+            self._has_summary = summary is not None
+            # Hooks must see each step, and a loop across tasks would add messages to each.
+            self._loop = None
+            if not (hooks or target):
+                self._loop = make_loop(*self._fetches, also_runs_alone=self._has_summary)
             self._init = v1.global_variables_initializer()
             self._has_nan = {
                 v.op.name: _has_nan(v) for v in v1.global_variables() if v.dtype.is_floating
@@ -52,45 +59,60 @@ class SessionTraining:
 
     def join(self, until: int | None) -> int:
         """Get ready to train a model whose variables have their values."""
-        self._until, session = until, self._session
+        self._until, session = MAX_STEP if until is None else until, self._session
         self._check_input = self._stack.enter_context(
             running_queues(session, self._model.input_init)
         )
         self._hooks.attach(session)
         self._step = self._hooks.make_callable(session, self._fetches)
         self._summarized_step = self._hooks.make_callable(session, [*self._fetches, self._summary])
-        return self.global_step()
+        self._last_step = self.global_step()
+        return self._last_step
 
     def global_step(self) -> int:
         return int(self._session.run(self._model.global_step))
 
     def run(self, steps: int, *, summarize: bool) -> Steps:
         taken = examples = 0
-        step, loss = 0, None
-        summary: list[bytes] = []
+        loss, summary = None, b""
         while taken < steps and not self._hooks.stop_requested:
-            call = self._summarized_step if summarize and taken == steps - 1 else self._step
+            # The model's own summaries are made with the last step, which so runs by itself.
+            plain = steps - taken - (summarize and self._has_summary)
             try:
-                step, loss, size, *summary = call()
+                if self._loop and plain:
+                    count, size, step, loss = self._run_loop(self._loop, plain)
+                elif plain:
+                    count, (step, loss, size) = 1, self._step()
+                else:
+                    count, (step, loss, size, summary) = 1, self._summarized_step()
             except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
-                self._check_input()
-                if not self._has_read:
-                    raise UserError("this task's training input holds no examples") from None
-                step, self.input_has_ended = self.global_step(), True
+                taken += self._end_input()
                 break
-            self._has_read = True
-            taken += 1
-            examples += int(size)
-            if math.isnan(loss) or (self._until is not None and step >= self._until):
+            self._has_read, self._last_step = True, int(step)
+            taken, examples = taken + int(count), examples + int(size)
+            if math.isnan(loss) or step >= self._until:
                 break
         return Steps(
-            global_step=int(step),
+            global_step=self._last_step,
             taken=taken,
             examples=examples,
             loss=None if loss is None else float(loss),
-            summary=summary[0] if summary else None,
+            summary=summary if summarize else None,
             finished=self.input_has_ended or self._hooks.stop_requested,
         )
+
+    def _run_loop(self, loop: Loop, steps: int) -> Any:
+        return self._session.run(loop.results, {loop.count: steps, loop.until: self._until})
+
+    def _end_input(self) -> int:
+        """Returns the steps that the loop took before it ran out, which it could not report."""
+        self._check_input()
+        step = self.global_step()
+        untold = step - self._last_step if self._loop else 0
+        if not (self._has_read or untold):
+            raise UserError("this task's training input holds no examples") from None
+        self._last_step, self.input_has_ended = step, True
+        return untold
 
     def halt(self, *, stopping: bool) -> int:
         self._hooks.end()

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd import operations
+
 # Each element of their results depends on the same element of the inputs alone.
 _ELEMENTWISE = {
     *("Abs", "AddV2", "Cast", "Ceil", "Equal", "Exp", "Floor", "FloorDiv", "FloorMod", "Greater"),
@@ -26,7 +28,8 @@ class NotWidenableError(Exception):
 
 def widen(record: Any, outputs: Sequence[Any]) -> Callable[[Any], list[Any]]:
     """From the traced graph between `record` and `outputs`, a function of a vector of records."""
-    ops = _ops_between(record, outputs)
+    between = operations.ancestors(*(out.op for out in outputs), until=lambda op: op is record.op)
+    ops = operations.in_order(record.graph, between)
     varying = {record.ref()}
     for op in ops:
         if op.op_def.is_stateful or op.control_inputs:
@@ -57,17 +60,6 @@ def widen(record: Any, outputs: Sequence[Any]) -> Callable[[Any], list[Any]]:
     except (ValueError, TypeError, NotImplementedError) as error:
         raise NotWidenableError("has an operation that takes no batches") from error
     return apply
-
-
-def _ops_between(record: Any, outputs: Sequence[Any]) -> list[Any]:
-    found, pending = set(), [output.op for output in outputs]
-    while pending:
-        op = pending.pop()
-        if op is not record.op and op not in found:
-            found.add(op)
-            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-    # A graph lists each operation after its inputs.
-    return [op for op in record.graph.get_operations() if op in found]
 
 
 def _check_shapes(op: Any, outputs: Sequence[Any]) -> None:
@@ -103,9 +95,6 @@ def _twin(op: Any, inputs: list[Any], batched: list[bool]) -> list[Any]:
 
 
 def _copy(op: Any, inputs: list[Any]) -> list[Any]:
-    if any(value.HasField("func") or value.list.func for value in op.node_def.attr.values()):
+    if operations.calls_function(op):
         raise ValueError(f"{op.type} calls a function")
-    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
-    dtypes = [tensor.dtype for tensor in op.outputs]
-    graph = tf.compat.v1.get_default_graph()
-    return list(graph.create_op(op.type, inputs, dtypes, attrs=attrs).outputs)
+    return list(operations.copy(op, inputs).outputs)

@@ -1,0 +1,172 @@
+"""The trainer beside its peers, in examples a second, on Fashion-MNIST in TFRecords.
+
+A rate runs from a program's first progress line to its last, so start-up is left out of it.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from figures import Figures
+from testbed import ROOT, write_fashion_mnist
+
+from qnd_api.progress import EvaluationLine, ProgressLine, parse_line
+
+BATCH = 64
+DENSE, CNN = ROOT / "examples/mnist_simple.py", ROOT / "examples/fashion_keras.py"
+PEERS = ROOT / "benchmarks/peers.py"
+QUIET = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
+class Track:
+    def __init__(self, figures: Figures, data: Path) -> None:
+        self._figures, self._data = figures, data
+
+    def qnd(self, script: Path, steps: int) -> list[str]:
+        files = [f"--train_file={self._data}/train-*", f"--eval_file={self._data}/eval-*"]
+        return [sys.executable, str(script), f"--train_steps={steps}", *files]
+
+    def peer(self, name: str, steps: int, python: str = sys.executable) -> list[str]:
+        return [python, str(PEERS), name, str(self._data), str(steps)]
+
+    def race(self, work: str, commands: dict[str, list[str]], roles: Sequence[str] = ()) -> None:
+        rate = functools.partial(self._rate, roles=roles)
+        named = {f"{work}: {name}": command for name, command in commands.items()}
+        self._figures.race({name: functools.partial(rate, name, c) for name, c in named.items()})
+
+    def _rate(self, name: str, command: list[str], roles: Sequence[str]) -> float:
+        """`roles` are the tasks beside the chief."""
+        cluster = {role: [f"127.0.0.1:{free_port()}"] for role in ("chief", *roles)}
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            tasks = {}
+            for role in cluster:
+                config = json.dumps({"cluster": cluster, "task": {"type": role, "index": 0}})
+                tasks[role] = subprocess.Popen(
+                    command,
+                    cwd=folder,
+                    env=QUIET | {"MODEL_DIR": folder} | ({"TF_CONFIG": config} if roles else {}),
+                    stdout=subprocess.PIPE if role == "chief" else subprocess.DEVNULL,
+                    stderr=subprocess.STDOUT,
+                    text=True,
+                )
+                stack.callback(tasks[role].wait)
+                stack.callback(tasks[role].kill)
+            log = [(time.monotonic(), line) for line in tasks["chief"].stdout or ()]
+            if tasks["chief"].wait():
+                raise RuntimeError(f"{name} failed:\n{''.join(line for _, line in log)}")
+        reports = [(at, parse_line(line)) for at, line in log]
+        for _, report in reports:
+            if isinstance(report, EvaluationLine):
+                self._figures.add(f"{name}, accuracy", report.metrics["accuracy"])
+        steps = [(at, report.step) for at, report in reports if isinstance(report, ProgressLine)]
+        (start, first), (end, last) = steps[0], steps[-1]
+        replicas = 2 if list(roles) == ["worker"] else 1
+        return (last - first) * BATCH * replicas / (end - start)
+
+    def peak_mebibytes(self, steps: int, copies: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            for copy in range(copies):
+                for file in self._data.glob("train-*"):
+                    Path(folder, f"{file.name}-{copy}").symlink_to(file)
+            command = [sys.executable, str(DENSE), f"--train_steps={steps}", "--train_file=train-*"]
+            task = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(task.pid, 0)
+        if status:
+            raise RuntimeError(f"{command} failed")
+        return usage.ru_maxrss / 1024
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def seconds_to_first_step() -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(Path(sys.executable).with_name("qnd")), "run", f"--output-dir={folder}"]
+        started = time.monotonic()
+        with subprocess.Popen(
+            [*command, "manifests/examples/mnist.yaml"], cwd=ROOT, stdout=subprocess.PIPE, text=True
+        ) as job:
+            next(line for line in job.stdout or () if parse_line(line))
+            seconds = time.monotonic() - started
+            job.terminate()
+            job.communicate()
+    return seconds
+
+
+def seconds_for_four_imports() -> float:
+    # Without Python's exit, which a task does not wait for either.
+    command = [sys.executable, "-c", "import os, tensorflow; os._exit(0)"]
+    started = time.monotonic()
+    for process in [subprocess.Popen(command, env=QUIET) for _ in range(4)]:
+        process.wait()
+    return time.monotonic() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--old-python", required=True, help="a Python with tensorflow-cpu 2.15")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+    figures, old = Figures(options.rounds), options.old_python
+
+    with tempfile.TemporaryDirectory() as data:
+        write_fashion_mnist(Path(data))
+        track = Track(figures, Path(data))
+        qnd, peer = track.qnd, track.peer
+        alone = {"qnd": qnd(DENSE, 6000), "Estimator": peer("estimator", 6000, old)}
+        alone |= {"Keras": peer("keras_dense", 6000), "bare step": peer("bare_step", 6000)}
+        track.race("alone", alone)
+        track.race(
+            "ps",
+            {"qnd": qnd(DENSE, 1500), "Estimator": peer("estimator", 1500, old)},
+            ["ps", "worker"],
+        )
+        track.race("CNN", {"qnd": qnd(CNN, 400), "fit": peer("keras_cnn", 400)})
+        track.race(
+            "all-reduce", {"qnd": qnd(CNN, 300), "by hand": peer("all_reduce", 300)}, ["worker"]
+        )
+        figures.race(
+            {"start, s: qnd": seconds_to_first_step, "start, s: imports": seconds_for_four_imports}
+        )
+        figures.add("MiB", track.peak_mebibytes(3000, 1))
+        figures.add("MiB at ten times the data and steps", track.peak_mebibytes(30000, 10))
+
+    ratio = figures.ratio
+    late = figures.median("start, s: qnd") - figures.median("start, s: imports")
+    targets = [
+        ("alone, over the 2.15 Estimator", ratio("alone: qnd", "alone: Estimator"), ">=", 6),
+        ("alone, over tuned Keras", ratio("alone: qnd", "alone: Keras"), ">=", 1.15),
+        ("alone, over the bare step", ratio("alone: qnd", "alone: bare step"), ">=", 0.65),
+        ("on ps, over the 2.15 Estimator", ratio("ps: qnd", "ps: Estimator"), ">=", 3),
+        ("CNN, over tuned fit", ratio("CNN: qnd", "CNN: fit"), ">=", 1),
+        (
+            "all-reduce, over a loop by hand",
+            ratio("all-reduce: qnd", "all-reduce: by hand"),
+            ">=",
+            0.95,
+        ),
+        ("first step, s after four imports", late, "<=", 3),
+        (
+            "memory, ten times over once",
+            ratio("MiB at ten times the data and steps", "MiB"),
+            "<=",
+            1.05,
+        ),
+    ]
+    figures.report(targets, options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Walking and copying a graph's operations."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+
+
+def ancestors(*ops: Any, until: Callable[[Any], bool] = lambda _: False) -> set[Any]:
+    """The operations and all that run when they do, short of those for which `until` holds."""
+    found, pending = set(), list(ops)
+    while pending:
+        op = pending.pop()
+        if op not in found and not until(op):
+            found.add(op)
+            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return found
+
+
+def in_order(graph: Any, ops: set[Any]) -> list[Any]:
+    """Each after its inputs, which is how a graph lists them."""
+    return [op for op in graph.get_operations() if op in ops]
+
+
+def calls_function(op: Any) -> bool:
+    return any(value.HasField("func") or value.list.func for value in op.node_def.attr.values())
+
+
+def copy(op: Any, inputs: Iterable[Any]) -> Any:
+    """The same operation on other inputs, in the default graph."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    return tf.compat.v1.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)
