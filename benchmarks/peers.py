@@ -173,7 +173,9 @@ def bare_step(data: str, steps: int) -> None:
     images, labels = tf.reshape(images, [900, BATCH, 784]), tf.reshape(labels, [900, BATCH])
 
     def build(images: Any, labels: Any) -> Any:
-        return dense_model(images, labels, v1.train.get_or_create_global_step())[2]
+        _, loss, train_op = dense_model(images, labels, v1.train.get_or_create_global_step())
+        with tf.control_dependencies([train_op]):
+            return tf.identity(loss)
 
     step = v1.wrap_function(build, [tf.TensorSpec([BATCH, 784]), tf.TensorSpec([BATCH], tf.int64)])
     position = tf.Variable(0)

@@ -47,7 +47,7 @@ def test_an_operator_that_was_away_forgets_nothing_and_counts_nothing_twice(clus
 
     with cluster.operator_stopped():
         lost.shell("master-0", "rm /output/hold")
-        lost.delete("worker-0")
+        lost.delete("worker-0", "--ignore-not-found")
         done.exit("master-0", 0)
 
     assert lost.replaced_since(before, attempt=2, disruptions=1, failures=0) == TASKS

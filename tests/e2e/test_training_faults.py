@@ -88,7 +88,7 @@ def tensorboard_words(namespace, job, folder):
                 page.set_default_timeout(60_000)
                 page.set_viewport_size({"width": 1400, "height": 720})
                 page.goto(f"http://127.0.0.1:{port}/#timeseries")
-                page.get_by_placeholder("Filter tags").first.fill("loss|accuracy")
+                page.locator("metrics-tag-filter input").fill("loss|accuracy")
                 # Each card lists its runs when it has their data, and draws them a moment later.
                 runs = page.locator("metrics-filtered-view scalar-card-data-table >> text=eval")
                 runs.nth(1).wait_for()
