@@ -180,10 +180,14 @@ def bare_step(data: str, steps: int) -> None:
     step = v1.wrap_function(build, [tf.TensorSpec([BATCH, 784]), tf.TensorSpec([BATCH], tf.int64)])
     position = tf.Variable(0)
 
-    def take_steps(count: Any) -> None:
+    def take_steps(count: Any) -> Any:
+        # A call whose result nothing uses would be dropped from the graph.
+        total = 0.0
         for _ in tf.range(count):
+            tf.autograph.experimental.set_loop_options(parallel_iterations=1)
             at = position.assign_add(1) % 900
-            step(images[at], labels[at])
+            total += step(images[at], labels[at])
+        return total
 
     call_in_chunks(tf.function(take_steps), steps)
 

@@ -87,12 +87,13 @@ def tensorboard_words(namespace, job, folder):
                 page = playwright.chromium.launch(executable_path=chromium).new_page()
                 page.set_default_timeout(60_000)
                 page.set_viewport_size({"width": 1400, "height": 720})
-                page.goto(f"http://127.0.0.1:{port}/#timeseries")
+                # A headless browser may have no WebGL to draw the curves with.
+                page.goto(f"http://127.0.0.1:{port}/?forceSVG=true#timeseries")
                 page.locator("metrics-tag-filter input").fill("loss|accuracy")
-                # Each card lists its runs when it has their data, and draws them a moment later.
-                runs = page.locator("metrics-filtered-view scalar-card-data-table >> text=eval")
-                runs.nth(1).wait_for()
-                page.wait_for_load_state("networkidle")
+                page.keyboard.press("Tab")
+                cards = page.locator("metrics-filtered-view scalar-card")
+                cards.nth(1).locator(".series-view svg path").first.wait_for(state="attached")
+                cards.nth(1).locator("scalar-card-data-table >> text=eval").wait_for()
                 page.screenshot(path=folder / "tensorboard.png")
                 return page.inner_text("body").split()
         finally:

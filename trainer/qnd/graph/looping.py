@@ -5,6 +5,7 @@ body is a copy of the step's operations, which uses the same variables, tables a
 """
 
 import math
+import time
 from typing import Any
 
 import tensorflow as tf
@@ -17,22 +18,40 @@ v1 = tf.compat.v1
 _FIRST_GENERATION = {"VariableV2", "Switch", "Merge", "Enter", "Placeholder"}
 # A larger constant is shared and not copied.
 _MAX_COPIED_VALUES = 1024
+_SHARED_POOL, _CALLING_THREAD = 0, -1
+_TRIALS = 8
 
 
 class Loop:
     def __init__(self, ops: list[Any], step: Any, loss: Any, batch_size: Any) -> None:
-        self.count, self.until = v1.placeholder(tf.int32, []), v1.placeholder(tf.int64, [])
+        self._count, self._until = v1.placeholder(tf.int32, []), v1.placeholder(tf.int64, [])
 
         def goes_on(taken: Any, _: Any, last_step: Any, last_loss: Any) -> Any:
-            return (taken < self.count) & (last_step < self.until) & ~tf.math.is_nan(last_loss)
+            return (taken < self._count) & (last_step < self._until) & ~tf.math.is_nan(last_loss)
 
         def body(taken: Any, examples: Any, *_: Any) -> tuple[Any, ...]:
             new_step, new_loss, size = _replay(ops, [step, loss, batch_size])
             return taken + 1, examples + size, new_step, new_loss
 
         start = (0, 0, tf.constant(-1, tf.int64), tf.zeros([], loss.dtype))
-        # Steps taken, examples, the global step and the loss.
-        self.results = tf.while_loop(goes_on, body, start, parallel_iterations=1)
+        self._results = tf.while_loop(goes_on, body, start, parallel_iterations=1)
+        # Handing operations to a pool of threads costs a small model more than it gains, and a
+        # large one less. So both ways are timed: seconds a step, by RunOptions' name for the pool.
+        self._trials: dict[int, list[float]] = {_SHARED_POOL: [], _CALLING_THREAD: []}
+
+    def run(self, session: Any, steps: int, until: int) -> Any:
+        """The steps taken, their examples, the global step and the last loss."""
+        untried = [pool for pool, times in self._trials.items() if len(times) < _TRIALS]
+        if untried:
+            pool = min(untried, key=lambda each: len(self._trials[each]))
+        else:
+            pool = min(self._trials, key=lambda each: min(self._trials[each]))
+        started = time.monotonic()
+        feeds = {self._count: steps, self._until: until}
+        results = session.run(self._results, feeds, v1.RunOptions(inter_op_thread_pool=pool))
+        if untried:
+            self._trials[pool].append((time.monotonic() - started) / max(results[0], 1))
+        return results
 
 
 def make_loop(step: Any, loss: Any, batch_size: Any, *, also_runs_alone: bool) -> Loop | None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from qnd.engine import Steps
 from qnd.errors import UserError
 from qnd.graph.hooks import HookRunner
-from qnd.graph.looping import Loop, make_loop
+from qnd.graph.looping import make_loop
 from qnd.graph.model import Model
 from qnd.inputs.reading import running_queues
 from qnd.sessions import DroppableSession
@@ -80,7 +80,7 @@ class SessionTraining:
             plain = steps - taken - (summarize and self._has_summary)
             try:
                 if self._loop and plain:
-                    count, size, step, loss = self._run_loop(self._loop, plain)
+                    count, size, step, loss = self._loop.run(self._session, plain, self._until)
                 elif plain:
                     count, (step, loss, size) = 1, self._step()
                 else:
@@ -100,9 +100,6 @@ class SessionTraining:
             summary=summary if summarize else None,
             finished=self.input_has_ended or self._hooks.stop_requested,
         )
-
-    def _run_loop(self, loop: Loop, steps: int) -> Any:
-        return self._session.run(loop.results, {loop.count: steps, loop.until: self._until})
 
     def _end_input(self) -> int:
         """Returns the steps that the loop took before it ran out, which it could not report."""
