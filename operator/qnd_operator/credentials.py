@@ -18,7 +18,8 @@ class Credentials:
             if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
                 kubernetes.config.load_incluster_config(self._config)
             else:
-                kubernetes.config.load_kube_config(client_configuration=self._config)
+                paths = os.environ.get("KUBECONFIG") or None
+                kubernetes.config.load_kube_config(paths, client_configuration=self._config)
         except kubernetes.config.ConfigException as error:
             raise NoClusterError(
                 f"no cluster to talk to ({error}): run in a pod, or set KUBECONFIG"

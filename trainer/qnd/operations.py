@@ -30,6 +30,7 @@ def calls_function(op: Any) -> bool:
 
 def copy(op: Any, inputs: Iterable[Any]) -> Any:
     """The same operation on other inputs, in the default graph."""
-    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    # `_class` names the operations that it must be placed with, which are not the copy's.
+    attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
     dtypes = [tensor.dtype for tensor in op.outputs]
     return tf.compat.v1.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)

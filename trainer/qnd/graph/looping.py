@@ -27,7 +27,10 @@ class Loop:
         self._count, self._until = v1.placeholder(tf.int32, []), v1.placeholder(tf.int64, [])
 
         def goes_on(taken: Any, _: Any, last_step: Any, last_loss: Any) -> Any:
-            return (taken < self._count) & (last_step < self._until) & ~tf.math.is_nan(last_loss)
+            # Only NaN differs from itself.
+            return (
+                (taken < self._count) & (last_step < self._until) & tf.equal(last_loss, last_loss)
+            )
 
         def body(taken: Any, examples: Any, *_: Any) -> tuple[Any, ...]:
             new_step, new_loss, size = _replay(ops, [step, loss, batch_size])
