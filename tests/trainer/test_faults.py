@@ -91,3 +91,18 @@ def test_an_evaluator_gets_the_last_checkpoint_of_its_own_run(tasks, tmp_path):
 
     assert (master.wait(), evaluator.wait()) == (0, 0)
     assert [line.step for line in evaluation_lines(evaluator.log)] == [25]
+
+
+def test_only_tensorflows_own_destructors_are_kept_quiet(tasks, tmp_path):
+    script = tmp_path / "destructors.py"
+    script.write_text(
+        "import qnd, tensorflow as tf\n"
+        "class Failing(list):\n"
+        "    def __del__(self):\n"
+        "        raise self[0]\n"
+        "Failing([tf.errors.UnavailableError(None, None, 'theirs')])\n"
+        "Failing([ValueError('mine')])\n"
+    )
+    task = tasks.start("task", script=script)
+    assert task.wait() == 0
+    assert ("ValueError: mine" in task.log, "UnavailableError" in task.log) == (True, False)

@@ -7,8 +7,10 @@ import mmap
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
 # A crash still shows. Lesser errors reach Python as exceptions anyway.
@@ -45,8 +47,15 @@ def silence_tensorflow() -> None:
     os.environ[_LEVEL_VARIABLE] = str(_FATAL)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logging.getLogger("tensorflow").addFilter(_is_worth_showing)
+    sys.unraisablehook = functools.partial(_report_unraisable, sys.unraisablehook)
     if imported:
         _silence_loaded_library()
+
+
+def _report_unraisable(report: Callable[[Any], object], unraisable: Any) -> None:
+    # TensorFlow's destructors raise again for a lost peer, which has been reported already.
+    if not unraisable.exc_type.__module__.startswith("tensorflow."):
+        report(unraisable)
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
