@@ -110,18 +110,19 @@ async def until_pods_exist(
         aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=600)) as session,
         session.get(
             credentials.server + resources.PODS.path(namespace),
-            params={"watch": "true", "labelSelector": selector},
+            params={"watch": "true", "resourceVersion": "0", "labelSelector": selector},
             ssl=credentials.ssl_context(),
         ) as response,
     ):
         started, working = time.monotonic(), asyncio.ensure_future(work)
+        line = b""
         async for line in response.content:
             count -= line.startswith(b'{"type":"ADDED"')
             if count == 0:
                 seconds = time.monotonic() - started
                 await working
                 return seconds
-    raise RuntimeError("the watch ended early")
+    raise RuntimeError(f"the watch ended early, with {line!r}")
 
 
 async def submit_many(submit: Submit, namespace: str, names: Iterable[str], pods: int) -> None:
