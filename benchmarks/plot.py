@@ -16,10 +16,10 @@ def main(picture: str, *files: str) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7f62" if r >= b else "#c8553d" for r, b in zip(ratios, bounds, strict=True)]
-    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2f", padding=14)
-    axes.scatter(bounds, names, marker="|", s=300, color="black", label="target")
+    labels = [f"{name}: {ratio:.2f}" for name, ratio in zip(names, ratios, strict=True)]
+    axes.barh(labels, ratios, color=colours)
+    axes.scatter(bounds, labels, marker="|", s=300, color="black", label="target")
     axes.set_xlabel("qnd's speed over its peer's; red is a miss")
-    axes.margins(x=0.12)
     axes.legend()
     figure.savefig(picture, dpi=100)
 
