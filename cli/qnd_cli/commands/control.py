@@ -11,9 +11,12 @@ from qnd_cli.errors import UserError
 
 
 def _edit(jobs: tuple[str, ...], spec: dict[str, Any], done: str) -> None:
+    from qnd_cli.cluster.waiting import has_ended
+
     api = connect()
     for name in jobs:
-        if (phase := api.job(name).get("status", {}).get("phase")) in ("Succeeded", "Failed"):
+        if has_ended(job := api.job(name)):
+            phase = job["status"]["phase"]
             raise UserError(f"{name} has {phase.lower()}: go on with `qnd submit --resume`")
         api.patch(JOBS, name, {"spec": spec})
         click.echo(f"{name} {done}")

@@ -7,6 +7,7 @@ from qnd_api.resources import CONFIG_MAPS, JOBS
 from qnd_cli import display
 from qnd_cli.cluster.api import Api
 from qnd_cli.cluster.installation import find_installation
+from qnd_cli.cluster.waiting import has_ended
 from qnd_cli.errors import UserError
 from qnd_cli.submission import checks as checking
 from qnd_cli.submission.drafting import Draft, code_map, manifest_of
@@ -56,7 +57,7 @@ def _earlier_job(api: Api, job: Job, *, resume: bool) -> Json | None:
     """The ended job of this name that the new one replaces."""
     name = job.metadata.name
     old = api.get(JOBS, name)
-    if old and old.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+    if old and not has_ended(old):
         raise UserError(f"{name} has not ended: give another --name, or first `qnd delete {name}`")
     if not resume and job.spec.output.makes_claim and api.output_claim(name):
         raise UserError(
