@@ -119,6 +119,7 @@ class _Fork:
     def __init__(self, *arguments: Any) -> None:
         self._process = _FORKS.Process(target=_run_script, args=arguments)
         self._process.start()
+        self.pid = self._process.pid
 
     def poll(self) -> int | None:
         return self._process.exitcode
@@ -130,7 +131,7 @@ class _Fork:
 
     def send_signal(self, number: int) -> None:
         if self.poll() is None:
-            os.kill(self._process.pid, number)
+            os.kill(self.pid, number)
 
     def kill(self) -> None:
         self._process.kill()

@@ -139,6 +139,20 @@ def test_a_lost_worker_of_a_ps_job_rejoins(tasks):
     assert not re.search("Traceback|error", master.log), master.log
 
 
+def test_a_worker_that_dies_with_its_outcome_is_no_lost_ps(tasks):
+    hosts = ([f"localhost:{port}"] for port in free_ports(3))
+    cluster = dict(zip(["chief", "ps", "worker"], hosts, strict=True))
+    tasks.start("ps", script=LINE, env=tf_config(cluster, "ps"))
+    worker = tasks.start("worker", script=LINE, env=tf_config(cluster, "worker"))
+    env = tf_config(cluster, "chief") | {"WORKER_PID": str(worker.process.pid)}
+    master = tasks.start("master", script=LINE.with_name("worker_dies_unheard.py"), env=env)
+    assert worker.wait() == -signal.SIGKILL
+
+    tasks.start("again", script=LINE, env=tf_config(cluster, "worker"))
+
+    master.wait_for("worker-0 has rejoined")
+
+
 @pytest.mark.parametrize(("workers", "says"), [(2, "worker-1 took 30 steps"), (1, "trains alone")])
 def test_on_ps_a_worker_may_lead_and_may_be_the_only_one(tasks, workers, says):
     ps, *others = (f"localhost:{port}" for port in free_ports(1 + workers))

@@ -101,16 +101,13 @@ class CoordinatedTraining(TrainingState):
         outcomes: list[Outcome] = []
         deadline = time.monotonic() + timeout
         while len(outcomes) < calls and time.monotonic() < deadline:
-            # `fetch` and `join` cannot be given a timeout.
-            ready = [each for each in self._pending if each[0]._status_available_event.is_set()]
-            try:
-                self._coordinator.done()  # Raises what any call has raised.
-                for each in ready:
-                    outcomes.append(self._note(Outcome(*each[0].fetch())))
-                    self._pending.remove(each)
-            except tf.errors.CancelledError:
-                self._coordinator.join()  # Another call failed, and this raises its error.
-                raise
+            # `fetch` has no timeout, and until the coordinator has copied an outcome here, it would
+            # ask a worker that may be gone.
+            ready = [each for each in self._pending if each[0]._has_fetched_to_local]
+            self._coordinator.done()  # Raises what any call has raised.
+            for each in ready:
+                outcomes.append(self._note(Outcome(*each[0].fetch())))
+                self._pending.remove(each)
             if not ready:
                 time.sleep(_POLL_SECONDS)
         return outcomes
