@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from qnd import exits, logs, network
+from qnd import allocator, exits, logs, network
 from qnd.cluster import Cluster, Task
 from qnd.config import RunConfig
 from qnd.errors import PeerLostError, UserError
@@ -46,6 +46,7 @@ def session_config(config: RunConfig) -> Any:
 def prepare(config: RunConfig) -> None:
     """What must happen once, before a model is built."""
     exits.end_start_up()
+    allocator.keep_freed_memory()
     _limit_threads(config.num_cores)
     wanted, gpus = (
         as_step(os.environ.get(variables.GPUS)) or 0,

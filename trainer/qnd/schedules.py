@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 # Long enough to hide the loop's own cost, short enough to answer a signal at once.
-SECONDS_PER_CALL = 0.1
+SECONDS_PER_CALL = 0.25
 
 
 class Every:

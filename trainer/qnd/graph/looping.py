@@ -5,6 +5,7 @@ body is a copy of the step's operations, which uses the same variables, tables a
 """
 
 import math
+import statistics
 import time
 from typing import Any
 
@@ -48,7 +49,7 @@ class Loop:
         if untried:
             pool = min(untried, key=lambda each: len(self._trials[each]))
         else:
-            pool = min(self._trials, key=lambda each: min(self._trials[each]))
+            pool = min(self._trials, key=lambda each: statistics.median(self._trials[each]))
         started = time.monotonic()
         feeds = {self._count: steps, self._until: until}
         results = session.run(self._results, feeds, v1.RunOptions(inter_op_thread_pool=pool))

@@ -18,9 +18,9 @@ from qnd.inputs.widening import NotWidenableError
 # Reading several files at once mixes data that was written in sorted order.
 _FILES_AT_ONCE = 4
 _PREFETCHED_BATCHES = 4
-# Parsing many batches in one go spreads the cost of each operation.
+# Parsing many batches in one go spreads the cost of each operation, while they fit in the cache.
 _RECORDS_AT_ONCE = 1024
-_BYTES_AT_ONCE = 8 * 1024 * 1024
+_BYTES_AT_ONCE = 1024 * 1024
 
 
 def build(source: Source) -> Any:
