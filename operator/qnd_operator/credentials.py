@@ -2,9 +2,13 @@
 
 import os
 import ssl
+import time
 
 import kubernetes.config
 from kubernetes.client import Configuration
+
+# Asking costs half as much as a request. A token is renewed minutes before it expires.
+_TOKEN_SECONDS = 5
 
 
 class NoClusterError(Exception):
@@ -26,6 +30,8 @@ class Credentials:
             ) from None
         self.server: str = self._config.host.rstrip("/")
         self.server_name: str | None = self._config.tls_server_name
+        self._headers: dict[str, str] = {}
+        self._ask_at = 0.0
 
     def ssl_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
@@ -40,5 +46,8 @@ class Credentials:
 
     def headers(self) -> dict[str, str]:
         """Asked for each request, since tokens rotate."""
-        token = self._config.get_api_key_with_prefix("BearerToken")
-        return {"Authorization": token} if token else {}
+        if time.monotonic() >= self._ask_at:
+            token = self._config.get_api_key_with_prefix("BearerToken")
+            self._headers = {"Authorization": token} if token else {}
+            self._ask_at = time.monotonic() + _TOKEN_SECONDS
+        return self._headers

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 from typing import Any
@@ -73,6 +74,8 @@ def main(log_level: str, **options: Any) -> None:
         credentials = Credentials()
     except NoClusterError as error:
         raise click.ClickException(str(error)) from None
+    # What the imports made stays for good, so no collection needs to go through it again.
+    gc.freeze()
     asyncio.run(_run(Settings(**options), credentials))
 
 

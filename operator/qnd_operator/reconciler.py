@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -82,9 +83,11 @@ class Reconciler:
         # They may be those of a deleted job of this name, whose leader is still saving.
         blocked = obstacles.name_taken("Pod", strangers[0]).cause if strangers else None
         decided = plan(job, tasks, datetime.now(UTC), obstacle=blocked or memo.obstacle)
-        before = job.status
-        await self._write_status(key, body, job, decided.status, tasks)
-        job.status = decided.status
+        before, job.status = job.status, decided.status
+        first = [self._write_status(key, body, job, before, tasks)]
+        if not (before.observed_generation or blocked):
+            first.append(self._start_companions(job, before, memo))
+        await all_of(first)
 
         await self._stop(key, job, decided)
         if decided.delete_job:
@@ -127,9 +130,9 @@ class Reconciler:
         return tasks, sorted(strangers)
 
     async def _write_status(
-        self, key: JobKey, body: Json, job: Job, status: JobStatus, tasks: list[TaskState]
+        self, key: JobKey, body: Json, job: Job, old: JobStatus, tasks: list[TaskState]
     ) -> None:
-        old = job.status
+        status = job.status
         status.default_images = status.default_images or DefaultImages(
             cpu=self._settings.trainer_image, gpu=self._settings.trainer_gpu_image
         )
@@ -192,6 +195,11 @@ class Reconciler:
         changed = obstacle != memo.obstacle
         memo.obstacle, memo.obstacle_generation = obstacle, job.metadata.generation
         return changed
+
+    async def _start_companions(self, job: Job, before: JobStatus, memo: _Memo) -> None:
+        """Only pods must wait for the status. `_provide` will report any obstacle."""
+        with suppress(ObstacleError):
+            await self._provide_companions(job, before, memo)
 
     async def _provide_companions(self, job: Job, before: JobStatus, memo: _Memo) -> None:
         status, board = job.status, job.spec.tensorboard.enabled

@@ -1,44 +1,61 @@
-"""Turns the templates into objects. Whatever goes into one stays a value, never YAML."""
+"""Turns the templates into objects. Whatever goes into one stays a value, never YAML.
 
-import json
-import re
+Each `{{ expression }}` leaves only a numbered slot in the text, and its value is put there after
+parsing. So the parser never sees a user's words, and sees each form of a template only once.
+"""
+
+import functools
+from typing import Any
 
 import jinja2
 import yaml
+from pydantic_core import to_jsonable_python
 
 from qnd_api import names
 from qnd_api.job import Job
 from qnd_api.model import Json
 
-# JSON is YAML, except that YAML refuses or folds these characters unless they are escaped.
-_UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SLOT = "$slot-"
 
 
-def _as_value(value: object) -> str:
+@jinja2.pass_context
+def _leave_slot(context: jinja2.runtime.Context, value: object) -> str:
     if isinstance(value, jinja2.Undefined):
         return str(value)  # Raises, and names the variable.
-    text = json.dumps(value, ensure_ascii=False)
-    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    slots = context["slots"]
+    slot = f"{_SLOT}{len(slots)}"
+    slots[slot] = to_jsonable_python(value)
+    return slot
 
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader("qnd_operator"),
     undefined=jinja2.StrictUndefined,
-    finalize=_as_value,
+    finalize=_leave_slot,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
 _ENVIRONMENT.globals["names"] = names
+_parse = functools.lru_cache(maxsize=256)(yaml.safe_load)
 
 
 def render(template: str, job: Job, **values: object) -> Json:
+    slots: Json = {}
     text = _ENVIRONMENT.get_template(f"{template}.yaml.j2").render(
-        name=job.metadata.name, spec=job.spec, owner=_owner_reference(job), **values
+        name=job.metadata.name, spec=job.spec, owner=_owner_reference(job), slots=slots, **values
     )
-    rendered: Json = yaml.load(text, Loader=_LOADER)
+    rendered: Json = _fill(_parse(text), slots)
+    assert not slots, f"{template} has an expression inside a string: join them with ~"
     return rendered
+
+
+def _fill(form: Any, slots: Json) -> Any:
+    if isinstance(form, dict):
+        return {_fill(key, slots): _fill(value, slots) for key, value in form.items()}
+    if isinstance(form, list):
+        return [_fill(item, slots) for item in form]
+    return slots.pop(form, form)
 
 
 def _owner_reference(job: Job) -> Json:

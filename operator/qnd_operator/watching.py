@@ -22,9 +22,23 @@ class _EverySecond:
         return itertools.repeat(1.0)
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf would copy the object of each event, to tell changes that no handler here asks for."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     # Needs no cluster-wide rights.
     settings.scanning.disabled = True
     settings.watching.label_selectors["v1", "pods"] = TASK_PODS
