@@ -71,6 +71,7 @@ class PodBuilder:
             job,
             leads=leads,
             has_gpus=has_gpus,
+            uses_host_pids=user["spec"].get("hostPID"),
             gang=self._gang(role),
             **account_values(user, settings),
         )

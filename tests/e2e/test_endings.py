@@ -67,6 +67,16 @@ def test_suspend_scale_and_edit_stop_the_master_before_the_rest(namespace):
     assert job.replaced_since(before, observedGeneration=5, restarts=0) == set()
 
 
+def test_a_task_with_no_signal_handler_stops_when_told(namespace):
+    patient = {"spec": {"terminationGracePeriodSeconds": 3600}}
+    job = ShellJob(namespace, script="exec sleep 3600", template=patient)
+    job.running()
+
+    job.edit(suspend=True)
+
+    wait_until(lambda: not job.pods(), "the pod to go")
+
+
 def test_the_output_claim_grows(namespace):
     job = ShellJob(namespace, output={"storage": "1Gi"})
     before = job.running()

@@ -32,6 +32,14 @@ def env(container):
     return {variable["name"]: variable["value"] for variable in container["env"]}
 
 
+@pytest.mark.parametrize(
+    ("pod", "shares"),
+    [({}, True), ({"shareProcessNamespace": False}, False), ({"hostPID": True}, None)],
+)
+def test_the_trainer_is_not_process_1_unless_its_template_says_so(pod, shares):
+    assert build(Role.PS, template={"spec": pod})["spec"].get("shareProcessNamespace") is shares
+
+
 def test_only_pods_that_ask_for_gpus_see_any():
     spec = {"worker": {"replicas": 1, "gpus": 2}}
     worker, ps = build(Role.WORKER, **spec), build(Role.PS, **spec)
@@ -110,10 +118,18 @@ def test_the_gang_holds_all_tasks_but_the_evaluator(gang, mark):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.text() | st.sampled_from(["{{ 7 * 7 }}", '"\nkind: x', "no", "007", "\x85\u2028😀"]))
+@given(
+    st.text()
+    | st.sampled_from(["{{ 7 * 7 }}", "$slot-0", '"\nkind: x', "no", "007", "\x85\u2028😀"])
+)
 def test_users_text_stays_text_in_a_template(text):
     body = render("event", make_job(), namespace="lab", event=Event("Why", text), time="")
     assert body["message"] == text
+
+
+def test_rendered_objects_share_nothing():
+    render("service", make_job())["spec"]["ports"].clear()
+    assert render("service", make_job())["spec"]["ports"]
 
 
 def test_a_template_refuses_a_missing_value():
