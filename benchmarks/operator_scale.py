@@ -9,93 +9,30 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import os
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
 import psutil
 from figures import Figures
+from submitters import BARE, Submit, submit_batch, submit_qnd
 from testbed import ROOT, Testbed, run, wait_until
 
 from qnd_api import resources
-from qnd_api.job import Job
-from qnd_api.model import Json
-from qnd_api.planner import plan
-from qnd_api.status import DefaultImages
 from qnd_operator.client import Client
 from qnd_operator.credentials import Credentials
-from qnd_operator.pods import PodBuilder
-from qnd_operator.rendering import render
-from qnd_operator.settings import Settings
 
-BATCH_JOBS = resources.Resource("batch/v1", "jobs")
 RAISED = "--kube-api-qps=5000 --kube-api-burst=5000"
 AT_ONCE = 8
-UNSCHEDULED = {"schedulerName": "none"}
-Submit = Callable[[Client, str, str, int], Awaitable[object]]
+PROFILED = ("kube-apiserver", "etcd", "kube-controller-manager", "qnd-operator")
 _NUMBERS = itertools.count()
-
-
-def qnd_job(name: str, pods: int) -> Json:
-    spec = {"image": "none", "command": ["train"], "template": {"spec": UNSCHEDULED}}
-    spec |= {"ps": {"replicas": 1}, "worker": {"replicas": pods - 2}, "output": {"ephemeral": True}}
-    return {
-        "apiVersion": "tfqnd.dev/v1",
-        "kind": "TFQndJob",
-        "metadata": {"name": name},
-        "spec": spec,
-    }
-
-
-async def submit_qnd(client: Client, namespace: str, name: str, pods: int) -> Json:
-    return await client.create(resources.JOBS.path(namespace), qnd_job(name, pods))
-
-
-async def submit_batch(client: Client, namespace: str, name: str, pods: int) -> None:
-    pod = {
-        "containers": [{"name": "main", "image": "none"}],
-        "restartPolicy": "Never",
-        **UNSCHEDULED,
-    }
-    spec = {"parallelism": pods, "completions": pods, "completionMode": "Indexed"}
-    body = {"metadata": {"name": name}, "spec": spec | {"template": {"spec": pod}}}
-    await client.create(BATCH_JOBS.path(namespace), body)
-
-
-@functools.cache
-def prepared(pods: int) -> tuple[Json, list[tuple[resources.Resource, str]]]:
-    """The status and the objects that the operator would make for a job named JOBNAME."""
-    job = Job.model_validate(qnd_job("jobname", pods))
-    job.metadata.uid = "JOBUID"
-    job.status = plan(job, [], datetime.now(UTC)).status
-    job.status.default_images = DefaultImages(cpu="cpu", gpu="gpu")
-    builder = PodBuilder(job, Settings(), output_is_shared=False)
-    objects = [(resources.SERVICES, render("service", job))]
-    objects += [(resources.NETWORK_POLICIES, render("network_policy", job))]
-    objects += [(resources.PODS, builder.build(task)) for task in job.spec.tasks]
-    return job.status.to_json(), [(kind, json.dumps(body)) for kind, body in objects]
-
-
-async def submit_bare(client: Client, namespace: str, name: str, pods: int) -> None:
-    """The operator's requests, with nothing to watch, plan or render."""
-    status, objects = prepared(pods)
-    job = await submit_qnd(client, namespace, name, pods)
-    path, uid = resources.JOBS.path(namespace, f"{name}/status"), job["metadata"]["uid"]
-    job = await client.replace(path, job | {"status": status})
-    for group in (objects[:2], objects[2:]):
-        bodies = [
-            (k, json.loads(t.replace("jobname", name).replace("JOBUID", uid))) for k, t in group
-        ]
-        await asyncio.gather(*(client.create(kind.path(namespace), body) for kind, body in bodies))
-    await client.replace(path, job | {"status": status | {"message": "created"}})
 
 
 async def until_pods_exist(
@@ -155,6 +92,14 @@ def time_small_beside_large(namespace: str) -> float:
     return asyncio.run(race())
 
 
+def cpu_seconds() -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for process in psutil.process_iter(["name", "cpu_times"]):
+        if process.info["name"] in PROFILED:
+            seconds[process.info["name"]] += sum(process.info["cpu_times"][:2])
+    return seconds
+
+
 class Operator:
     def __init__(self, namespace: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -198,8 +143,8 @@ class Operator:
 class Arena:
     """A fresh namespace for each run. None is deleted, which would load the next run."""
 
-    def __init__(self, testbed: Testbed) -> None:
-        self._testbed = testbed
+    def __init__(self, testbed: Testbed, figures: Figures) -> None:
+        self._testbed, self._figures = testbed, figures
 
     def namespace(self) -> str:
         name = f"run-{next(_NUMBERS)}"
@@ -209,8 +154,23 @@ class Arena:
         wait_until(lambda: psutil.cpu_percent(0.5) < 30, "a quiet machine", poll=0)
         return name
 
-    def peer(self, submit: Submit) -> float:
-        return time_jobs(submit, self.namespace(), 100)
+    def race_hundreds(self, contenders: dict[str, Submit]) -> None:
+        self._figures.race(
+            {
+                f"100 jobs, s: {name}": functools.partial(self._hundred, name, submit)
+                for name, submit in contenders.items()
+            }
+        )
+
+    def _hundred(self, name: str, submit: Submit) -> float:
+        def measure(namespace: str) -> float:
+            before = cpu_seconds()
+            seconds = time_jobs(submit, namespace, 100)
+            for program, used in cpu_seconds().items():
+                self._figures.add(f"CPU s of {program}: {name}", used - before[program])
+            return seconds
+
+        return self.qnd(measure) if submit is submit_qnd else measure(self.namespace())
 
     def qnd(self, measure: Callable[[str], float]) -> float:
         namespace = self.namespace()
@@ -219,7 +179,7 @@ class Arena:
 
 
 @contextlib.contextmanager
-def cluster(flags: str) -> Iterator[Arena]:
+def cluster(figures: Figures, flags: str) -> Iterator[Arena]:
     script = ROOT / "scripts/cluster.sh"
     if subprocess.run([script, "kubeconfig"], capture_output=True).returncode == 0:
         raise SystemExit("this starts a cluster of its own: run `scripts/cluster.sh down` first")
@@ -229,7 +189,7 @@ def cluster(flags: str) -> Iterator[Arena]:
         os.environ["KUBECONFIG"] = testbed.kubeconfig
         testbed.kubectl("create", "--filename", ROOT / "manifests/crd.yaml")
         testbed.kubectl("wait", "--for=condition=Established", "crd/tfqndjobs.tfqnd.dev")
-        yield Arena(testbed)
+        yield Arena(testbed, figures)
     finally:
         run(script, "down")
 
@@ -240,32 +200,26 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     figures = Figures(options.rounds)
-    hundred = functools.partial(time_jobs, submit_qnd, jobs=100)
 
-    with cluster("") as arena:
-        namespace = arena.namespace()
-        with contextlib.closing(Operator(namespace)):
-            ones = {"one job, s: qnd": submit_qnd, "one job, s: Job": submit_batch}
+    with cluster(figures, "") as arena:
+        watched, unwatched = arena.namespace(), arena.namespace()
+        with contextlib.closing(Operator(watched)):
 
             def one(submit: Submit) -> float:
                 time.sleep(0.5)  # Refills the Job controller's rate limit.
-                return time_jobs(submit, namespace, 1)
+                return time_jobs(submit, watched if submit is submit_qnd else unwatched, 1)
 
-            figures.race({name: functools.partial(one, submit) for name, submit in ones.items()}, 9)
-        figures.race(
-            {
-                "100 jobs, s: qnd, first cluster": lambda: arena.qnd(hundred),
-                "100 jobs, s: Job, defaults": lambda: arena.peer(submit_batch),
-            }
-        )
-    with cluster(RAISED) as arena:
-        figures.race(
-            {
-                "100 jobs, s: qnd": lambda: arena.qnd(hundred),
-                "100 jobs, s: Job, limit raised": lambda: arena.peer(submit_batch),
-                "100 jobs, s: bare client": lambda: arena.peer(submit_bare),
-            }
-        )
+            ones = {"qnd": submit_qnd, "Job": submit_batch} | BARE
+            figures.race(
+                {
+                    f"one job, s: {name}": functools.partial(one, each)
+                    for name, each in ones.items()
+                },
+                15,
+            )
+        arena.race_hundreds({"qnd, first cluster": submit_qnd, "Job, defaults": submit_batch})
+    with cluster(figures, RAISED) as arena:
+        arena.race_hundreds({"qnd": submit_qnd, "Job, limit raised": submit_batch} | BARE)
         figures.race({"small beside large, s": lambda: arena.qnd(time_small_beside_large)})
         namespace = arena.namespace()
         with contextlib.closing(Operator(namespace)) as operator:

@@ -132,19 +132,20 @@ def keras_dense(data: str, steps: int) -> None:
     fit(model, data, steps, as_images=False)
 
 
-def example_cnn() -> Any:
+def example_cnn(steps: int) -> Any:
+    sys.argv[1:] = [f"--decay_steps={steps}"]
     return runpy.run_path(str(Path(__file__).parents[1] / "examples/fashion_keras.py"))["build"]()
 
 
 def keras_cnn(data: str, steps: int) -> None:
-    fit(example_cnn(), data, steps, as_images=True)
+    fit(example_cnn(steps), data, steps, as_images=True)
 
 
 def all_reduce(data: str, steps: int) -> None:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     is_chief = json.loads(os.environ["TF_CONFIG"])["task"]["type"] == "chief"
     with strategy.scope():
-        model = example_cnn()
+        model = example_cnn(steps)
         model.optimizer.build(model.trainable_variables)
     shard = (2, 0 if is_chief else 1)
     iterator = iter(batches(data, "train", as_images=True, shard=shard))

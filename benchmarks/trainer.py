@@ -33,7 +33,9 @@ class Track:
 
     def qnd(self, script: Path, steps: int) -> list[str]:
         files = [f"--train_file={self._data}/train-*", f"--eval_file={self._data}/eval-*"]
-        return [sys.executable, str(script), f"--train_steps={steps}", *files]
+        # At a rate that is still high, accuracy swings by 0.02 from one step to the next.
+        decay = [f"--decay_steps={steps}"] if script == CNN else []
+        return [sys.executable, str(script), f"--train_steps={steps}", *decay, *files]
 
     def peer(self, name: str, steps: int, python: str = sys.executable) -> list[str]:
         return [python, str(PEERS), name, str(self._data), str(steps)]
@@ -133,9 +135,9 @@ def main() -> None:
             {"qnd": qnd(DENSE, 1500), "Estimator": peer("estimator", 1500, old)},
             ["ps", "worker"],
         )
-        track.race("CNN", {"qnd": qnd(CNN, 400), "fit": peer("keras_cnn", 400)})
+        track.race("CNN", {"qnd": qnd(CNN, 800), "fit": peer("keras_cnn", 800)})
         track.race(
-            "all-reduce", {"qnd": qnd(CNN, 300), "by hand": peer("all_reduce", 300)}, ["worker"]
+            "all-reduce", {"qnd": qnd(CNN, 500), "by hand": peer("all_reduce", 500)}, ["worker"]
         )
         figures.race(
             {"start, s: qnd": seconds_to_first_step, "start, s: imports": seconds_for_four_imports}
