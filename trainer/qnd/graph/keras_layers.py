@@ -61,11 +61,35 @@ def state_updates(variables: list[Any]) -> list[Any]:
     Without them batch normalisation's averages never move, and dropout repeats one mask. An
     update is told from an initialisation in that it builds on the variable's old value.
     """
-    return [
-        op
-        for variable in variables
-        for op in variable.handle.consumers()
-        if op.type in ASSIGNMENTS
+    updates = []
+    for variable in variables:
+        uses = sorted(set(variable.handle.consumers()), key=lambda op: op._id)
+        own = [op for op in uses if _is_update(op, variable)]
+        _keep_program_order(uses, own)
+        updates += own
+    return updates
+
+
+def _is_update(op: Any, variable: Any) -> bool:
+    return (
+        op.type in ASSIGNMENTS
         and op is not variable.initializer
         and (op.type != "AssignVariableOp" or variable.handle.op in ancestors(op.inputs[1].op))
-    ]
+    )
+
+
+def _keep_program_order(uses: list[Any], updates: list[Any]) -> None:
+    """Or dropout would now and then read its seed after advancing it.
+
+    Reads after the last update stay free: fetching one, as the saver does, must change nothing.
+    """
+    last: list[Any] = []
+    reads: list[Any] = []
+    for op in uses:
+        if op.type == "ReadVariableOp":
+            reads.append(op)
+        elif op in updates:
+            for read in reads:
+                read._add_control_inputs(last)
+            op._add_control_inputs([*last, *reads])
+            last, reads = [op], []
