@@ -46,7 +46,6 @@ def render(template: str, job: Job, **values: object) -> Json:
         name=job.metadata.name, spec=job.spec, owner=_owner_reference(job), slots=slots, **values
     )
     rendered: Json = _fill(_parse(text), slots)
-    assert not slots, f"{template} has an expression inside a string: join them with ~"
     return rendered
 
 
@@ -55,7 +54,8 @@ def _fill(form: Any, slots: Json) -> Any:
         return {_fill(key, slots): _fill(value, slots) for key, value in form.items()}
     if isinstance(form, list):
         return [_fill(item, slots) for item in form]
-    return slots.pop(form, form)
+    # An expression inside a longer string is a KeyError: join them with ~ instead.
+    return slots[form] if isinstance(form, str) and _SLOT in form else form
 
 
 def _owner_reference(job: Job) -> Json:

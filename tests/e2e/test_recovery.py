@@ -56,7 +56,7 @@ def test_a_newer_checkpoint_forgives_failures(namespace):
     job.exit("master-0", 75)
     job.running(failures=1)
 
-    job.shell("master-0", "echo qnd: step=7 loss=0.25 checkpoint=5 >/proc/1/fd/1")
+    job.shell("master-0", "echo qnd: step=7 loss=0.25 checkpoint=5 >>/output/say")
 
     job.wait(failures=0, restarts=1, checkpointStep=5)
     assert namespace.kubectl("get", "qnd", "--no-headers").split()[1:6] == [

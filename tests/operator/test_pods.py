@@ -127,6 +127,11 @@ def test_users_text_stays_text_in_a_template(text):
     assert body["message"] == text
 
 
+def test_a_yaml_alias_gets_its_anchors_values():
+    service = render("tensorboard_service", make_job())
+    assert service["spec"]["selector"] == service["metadata"]["labels"]
+
+
 def test_rendered_objects_share_nothing():
     render("service", make_job())["spec"]["ports"].clear()
     assert render("service", make_job())["spec"]["ports"]

@@ -2,12 +2,15 @@
 
 from cluster import wait_until
 
-# It exits with the code that appears in /output/exit. If /output/hold exists, a stop waits for
-# that file to go, as a master's save would.
+# It logs what appears in /output/say, and exits with the code that appears in /output/exit.
+# If /output/hold exists, a stop waits for that file to go, as a master's save would.
 OBEDIENT = """
     trap 'echo stopping; while [ -e /output/hold ]; do sleep 0.1; done; exit 143' TERM
     echo "qnd: step=1 steps=9 loss=0.5"
-    until [ -s /output/exit ]; do sleep 0.2; done
+    until [ -s /output/exit ]; do
+        [ -s /output/say ] && cat /output/say && rm /output/say
+        sleep 0.2
+    done
     echo "last words"
     exit "$(cat /output/exit)"
 """
