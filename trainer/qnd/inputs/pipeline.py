@@ -89,7 +89,9 @@ def _parse(source: Source, lifted: Lifted, records: Any) -> Any:
     at_once = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // max(example_bytes, 1))
     size = source.batch_size
     chunks = _epochs(source, records, source.example_capacity).batch(size * max(1, at_once // size))
-    return _map(source, chunks, parse_batch).prefetch(1).rebatch(size)
+    # An endless input has no remainder. Saying so fixes the shapes, which makes each step cheaper.
+    is_endless = source.epochs is None
+    return _map(source, chunks, parse_batch).prefetch(1).rebatch(size, drop_remainder=is_endless)
 
 
 def _map(source: Source, dataset: Any, function: Any) -> Any:
