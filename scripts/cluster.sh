@@ -163,6 +163,8 @@ enter_child_cgroups() {
       cat "$parent/cpuset.cpus" >"$parent/$NAME/cpuset.cpus"
       cat "$parent/cpuset.mems" >"$parent/$NAME/cpuset.mems"
     fi
+    # By default the whole node would get as much CPU as one kubectl beside it.
+    if [ "$controller" = cpu ]; then echo 4096 >"$parent/$NAME/cpu.shares"; fi
     echo $BASHPID >"$parent/$NAME/cgroup.procs"
   done
 }

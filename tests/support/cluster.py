@@ -49,10 +49,12 @@ def run(*command, env=None, stdin=None, check=True, timeout=600):
 def wait_until(condition, what, *, timeout=TIMEOUT):
     """Poll until the condition returns something true, and return that."""
     __tracebackhide__ = True
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.25)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"waited {timeout} s for {what}"
+        # Each look starts kubectl, and so takes CPU from the pods that it is waiting for.
+        time.sleep(min(max(0.25, waited / 10), 2))
     return result
 
 
