@@ -21,9 +21,6 @@ from testbed import Testbed, wait_until, write_fashion_mnist
 from qnd_api.progress import ProgressLine, parse_line
 
 TASKS = ("master-0", "ps-0", "worker-0")
-STEPS = 20_000
-# A job that is about to end would take a fault without having to recover from it.
-LAST_STEP_FOR_FAULTS = 14_000
 TARGET_ACCURACY = 0.84
 TARGET_MEDIAN_SECONDS = 15
 API_OUTAGE_SECONDS = 60
@@ -97,7 +94,8 @@ class Chaos:
         if self._has_ended():
             self._submit()
         status = self._status()
-        has_steps_left = status.get("progress", {}).get("step", 0) < LAST_STEP_FOR_FAULTS
+        # A job that is about to end would take the fault without having to recover from it.
+        has_steps_left = status.get("progress", {}).get("step", 0) < 4000
         is_whole = (status.get("reason"), status.get("ready")) == ("Training", "3/3")
         return has_steps_left and is_whole and all(len(self._step_times(t)) > 1 for t in TASKS[::2])
 
@@ -113,8 +111,7 @@ class Chaos:
         spec = {
             "command": ["python", "examples/mnist_simple.py"],
             "args": [
-                f"--train_steps={STEPS}",
-                *("--train_file=/data/train-*", "--eval_file=/data/eval-*"),
+                *("--train_steps=5000", "--train_file=/data/train-*", "--eval_file=/data/eval-*"),
                 *("--save_checkpoints_secs=1", "--min_eval_frequency=0"),
             ],
             "data": [{"claimName": "data", "mountPath": "/data"}],

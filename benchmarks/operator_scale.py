@@ -163,14 +163,15 @@ class Arena:
         )
 
     def _hundred(self, name: str, submit: Submit) -> float:
-        def measure(namespace: str) -> float:
-            before = cpu_seconds()
-            seconds = time_jobs(submit, namespace, 100)
-            for program, used in cpu_seconds().items():
-                self._figures.add(f"CPU s of {program}: {name}", used - before[program])
-            return seconds
-
+        measure = functools.partial(self.profiled, name, submit, 100)
         return self.qnd(measure) if submit is submit_qnd else measure(self.namespace())
+
+    def profiled(self, name: str, submit: Submit, jobs: int, namespace: str) -> float:
+        before = cpu_seconds()
+        seconds = time_jobs(submit, namespace, jobs)
+        for program, used in cpu_seconds().items():
+            self._figures.add(f"CPU s of {program}: {name}", used - before[program])
+        return seconds
 
     def qnd(self, measure: Callable[[str], float]) -> float:
         namespace = self.namespace()
@@ -202,28 +203,22 @@ def main() -> None:
     figures = Figures(options.rounds)
 
     with cluster(figures, "") as arena:
-        watched, unwatched = arena.namespace(), arena.namespace()
-        with contextlib.closing(Operator(watched)):
+        namespace = arena.namespace()
+        with contextlib.closing(Operator(namespace)):
+            ones = {"one job, s: qnd": submit_qnd, "one job, s: Job": submit_batch}
 
             def one(submit: Submit) -> float:
                 time.sleep(0.5)  # Refills the Job controller's rate limit.
-                return time_jobs(submit, watched if submit is submit_qnd else unwatched, 1)
+                return time_jobs(submit, namespace, 1)
 
-            ones = {"qnd": submit_qnd, "Job": submit_batch} | BARE
-            figures.race(
-                {
-                    f"one job, s: {name}": functools.partial(one, each)
-                    for name, each in ones.items()
-                },
-                15,
-            )
+            figures.race({name: functools.partial(one, each) for name, each in ones.items()}, 15)
         arena.race_hundreds({"qnd, first cluster": submit_qnd, "Job, defaults": submit_batch})
     with cluster(figures, RAISED) as arena:
         arena.race_hundreds({"qnd": submit_qnd, "Job, limit raised": submit_batch} | BARE)
         figures.race({"small beside large, s": lambda: arena.qnd(time_small_beside_large)})
         namespace = arena.namespace()
         with contextlib.closing(Operator(namespace)) as operator:
-            figures.add("1,000 jobs, s", time_jobs(submit_qnd, namespace, 1000))
+            figures.add("1,000 jobs, s", arena.profiled("1,000 jobs", submit_qnd, 1000, namespace))
             operator.settle()
             figures.add("1,000 jobs, MiB", operator.peak_mebibytes())
         with contextlib.closing(Operator(namespace)) as operator:
