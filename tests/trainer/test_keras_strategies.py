@@ -1,5 +1,6 @@
 """One Keras script under each strategy, as real processes with a folder each."""
 
+import platform
 import re
 import runpy
 import signal
@@ -137,6 +138,19 @@ def test_a_lost_worker_of_a_ps_job_rejoins(tasks):
     master.wait_for("worker-1 has rejoined")
     assert progress_lines(master.log)[-1].step > step
     assert not re.search("Traceback|error", master.log), master.log
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs on_exit")
+def test_a_stopped_worker_never_serves_from_libraries_that_are_torn_down(tasks):
+    hosts = ([f"localhost:{port}"] for port in free_ports(3))
+    env = tf_config(dict(zip(["chief", "ps", "worker"], hosts, strict=True)), "worker")
+    worker = tasks.start("worker", script=LINE.with_name("with_destructor.py"), env=env, cold=True)
+    worker.wait_for("is serving")
+
+    worker.process.terminate()
+
+    assert worker.wait() == 143, worker.log
+    assert "stopped by SIGTERM" in worker.log
 
 
 def test_a_worker_that_dies_with_its_outcome_is_no_lost_ps(tasks):

@@ -1,6 +1,7 @@
 """How a command ends: one message, an exit code, and the result file, on every way out."""
 
 import atexit
+import ctypes
 import dataclasses
 import gc
 import os
@@ -8,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
@@ -43,6 +44,18 @@ def abort(error: QndError) -> NoReturn:
         fail(error)
     finally:
         os._exit(error.exit_code)
+
+
+def skip_native_destructors() -> None:
+    """Have the process end as soon as Python has, with the same exit code.
+
+    A server cannot be stopped. While the libraries under it are torn down, it would answer its
+    peers with errors that look like the model's own, where they should find the task gone.
+    """
+    with suppress(AttributeError):  # Not glibc.
+        libc = ctypes.CDLL(None)
+        # The last handler to be registered runs first, and is given the exit code.
+        libc.on_exit(libc._exit, None)
 
 
 @contextmanager

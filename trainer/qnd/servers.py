@@ -2,7 +2,7 @@
 
 import time
 
-from qnd import board, logs, network, runtime, signals
+from qnd import board, exits, logs, network, runtime, signals
 from qnd.board import Board
 from qnd.cluster import PS
 from qnd.config import RunConfig
@@ -18,6 +18,13 @@ _SAVE_SECONDS = 25
 
 
 def serve(config: RunConfig) -> None:
+    try:
+        _serve_until_released(config)
+    finally:
+        exits.skip_native_destructors()
+
+
+def _serve_until_released(config: RunConfig) -> None:
     cluster = config.cluster
     task, leader = cluster.task, cluster.trainers[0]
     own = Board(runtime.start_server(config), task, task, runtime.session_config(config))
