@@ -216,9 +216,6 @@ def main() -> None:
     with cluster(figures, RAISED) as arena:
         arena.race_hundreds({"qnd": submit_qnd, "Job, limit raised": submit_batch} | BARE)
         figures.race({"small beside large, s": lambda: arena.qnd(time_small_beside_large)})
-    # Anew, so that the thousands of pods from the races above do not weigh on one side only.
-    with cluster(figures, RAISED) as arena:
-        arena.race_hundreds({"qnd, third cluster": submit_qnd})
         namespace = arena.namespace()
         with contextlib.closing(Operator(namespace)) as operator:
             figures.add("1,000 jobs, s", arena.profiled("1,000 jobs", submit_qnd, 1000, namespace))
@@ -253,7 +250,7 @@ def main() -> None:
         ("one job: speed over Job", ratio("one job, s: Job", "one job, s: qnd"), ">=", 1),
         (
             "time per job, 1,000 over 100",
-            ratio("1,000 jobs, s", "100 jobs, s: qnd, third cluster") / 10,
+            ratio("1,000 jobs, s", "100 jobs, s: qnd") / 10,
             "<=",
             1.3,
         ),
