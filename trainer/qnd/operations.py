@@ -19,9 +19,9 @@ def ancestors(*ops: Any, until: Callable[[Any], bool] = lambda _: False) -> set[
     return found
 
 
-def in_order(graph: Any, ops: set[Any]) -> list[Any]:
-    """Each after its inputs, which is how a graph lists them."""
-    return [op for op in graph.get_operations() if op in ops]
+def in_order(ops: set[Any]) -> list[Any]:
+    """In the order in which they were made, and so each after its inputs."""
+    return sorted(ops, key=lambda op: op._id)
 
 
 def calls_function(op: Any) -> bool:

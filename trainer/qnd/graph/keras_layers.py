@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from qnd.operations import ASSIGNMENTS, ancestors
+from qnd.operations import ASSIGNMENTS, ancestors, in_order
 
 # Name counters would call a second graph's layer dense_1, and the seed is a variable of one graph.
 _PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")
@@ -63,7 +63,7 @@ def state_updates(variables: list[Any]) -> list[Any]:
     """
     updates = []
     for variable in variables:
-        uses = sorted(set(variable.handle.consumers()), key=lambda op: op._id)
+        uses = in_order(set(variable.handle.consumers()))
         own = [op for op in uses if _is_update(op, variable)]
         _keep_program_order(uses, own)
         updates += own

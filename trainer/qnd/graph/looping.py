@@ -70,7 +70,7 @@ def make_loop(step: Any, loss: Any, batch_size: Any, *, also_runs_alone: bool) -
         is_seeded = "seed2" in op.node_def.attr and (op.get_attr("seed") or op.get_attr("seed2"))
         if op.type in _FIRST_GENERATION or (is_seeded and also_runs_alone):
             return None
-    return Loop(operations.in_order(step.graph, found), step, loss, batch_size)
+    return Loop(operations.in_order(found), step, loss, batch_size)
 
 
 def _is_shared(op: Any) -> bool:

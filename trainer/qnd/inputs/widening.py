@@ -29,7 +29,7 @@ class NotWidenableError(Exception):
 def widen(record: Any, outputs: Sequence[Any]) -> Callable[[Any], list[Any]]:
     """From the traced graph between `record` and `outputs`, a function of a vector of records."""
     between = operations.ancestors(*(out.op for out in outputs), until=lambda op: op is record.op)
-    ops = operations.in_order(record.graph, between)
+    ops = operations.in_order(between)
     varying = {record.ref()}
     for op in ops:
         if op.op_def.is_stateful or op.control_inputs:
