@@ -202,5 +202,4 @@ def call_in_chunks(take_steps: Any, steps: int) -> None:
 
 if __name__ == "__main__":
     name, data_folder, step_count = sys.argv[1:]
-    del sys.argv[1:]
     globals()[name](data_folder, int(step_count))
