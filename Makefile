@@ -3,14 +3,39 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The tests mostly wait for pods and processes, so even two cores serve three workers.
 WORKERS ?= 3
+DURATIONS ?= 10
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) -ra --durations=$(DURATIONS)
 
-.PHONY: train test lint format install pins
+.PHONY: train test test-local test-oldest test-cluster test-versions test-release lint format docs install pins
 
 train: $(INSTALLED)
 	$(BIN)/qnd run manifests/examples/mnist.yaml
 
+ifdef TESTS
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=$(WORKERS) --maxschedchunk=1 -ra --durations=10 $(TESTS)
+	$(PYTEST) --dist=loadgroup $(TESTS)
+else
+# The tests on the cluster mostly wait and the others mostly compute, so they run side by side.
+test: $(INSTALLED)
+	$(MAKE) --jobs --keep-going --output-sync --no-print-directory test-local test-oldest test-cluster
+endif
+
+test-local: $(INSTALLED)
+	$(PYTEST) --dist=loadgroup --ignore=tests/e2e
+
+test-oldest: $(INSTALLED)
+	QND_TASKS=2 $(BIN)/python scripts/versions.py 2.19 -- tests/trainer/test_fit_parity.py
+
+# Exclusive tests go by themselves, so that none waits for the cluster to empty.
+test-cluster: $(INSTALLED)
+	$(PYTEST) tests/e2e -m exclusive --numprocesses=0; first=$$?; \
+	  $(PYTEST) tests/e2e -m 'not exclusive' --maxschedchunk=1 && exit $$first
+
+test-versions: $(INSTALLED)
+	$(BIN)/python scripts/versions.py $(VERSIONS) -- --numprocesses=$(WORKERS) $(TESTS)
+
+test-release: $(INSTALLED)
+	scripts/check-release.sh
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -22,6 +47,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/reference.py docs/reference
 
 install: $(INSTALLED)
 

@@ -10,7 +10,7 @@ from functools import partial
 import psutil
 from runs import ClusterRun, Run
 
-from qnd_operator.election import LEASES
+from qnd_api.kube.resources import LEASES
 
 Fault = Callable[[Run, str], bool]
 

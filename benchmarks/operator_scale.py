@@ -25,9 +25,9 @@ from figures import Figures
 from submitters import BARE, Submit, submit_batch, submit_qnd
 from testbed import ROOT, Testbed, run, wait_until
 
-from qnd_api import resources
-from qnd_operator.client import Client
-from qnd_operator.credentials import Credentials
+from qnd_api.kube import resources
+from qnd_api.kube.credentials import Credentials
+from qnd_operator.client import ApiClient
 
 RAISED = "--kube-api-qps=5000 --kube-api-burst=5000"
 AT_ONCE = 8
@@ -48,7 +48,7 @@ async def until_pods_exist(
         session.get(
             credentials.server + resources.PODS.path(namespace),
             params={"watch": "true", "resourceVersion": "0", "labelSelector": selector},
-            ssl=credentials.ssl_context(),
+            ssl=credentials.ssl_context,
         ) as response,
     ):
         started, working = time.monotonic(), asyncio.ensure_future(work)
@@ -63,7 +63,7 @@ async def until_pods_exist(
 
 
 async def submit_many(submit: Submit, namespace: str, names: Iterable[str], pods: int) -> None:
-    client, pending = Client(Credentials(), qps=0), iter(names)
+    client, pending = ApiClient(Credentials(), qps=0), iter(names)
 
     async def work() -> None:
         for name in pending:

@@ -19,7 +19,7 @@ import psutil
 import urllib3
 from testbed import ROOT, Testbed, run
 
-from qnd_api import hosting, variables
+from qnd_api import supervision, variables
 from qnd_api.progress import ProgressLine, parse_line
 
 QND = Path(sys.executable).with_name("qnd")
@@ -67,7 +67,7 @@ class Run(ABC):
     def _processes(self) -> list[psutil.Process]:
         everything = psutil.process_iter(["environ", "cmdline"])
         ours = (p for p in everything if (p.info["environ"] or {}).get(_MARK) == self.name)
-        # Without the wardens of `qnd run`.
+        # Without the reapers of `qnd run`.
         return [p for p in ours if p.info["cmdline"] and "-I" not in p.info["cmdline"]]
 
     def main_process(self, task: str) -> psutil.Process | None:
@@ -77,14 +77,14 @@ class Run(ABC):
             config = json.loads(process.info["environ"].get(variables.TF_CONFIG, "{}"))
             if config.get("task") == {"type": role, "index": int(index)}:
                 is_hosted = variables.GENERATION in process.info["environ"]
-                if hosting.is_hosted(process.info["cmdline"]) or not is_hosted:
+                if supervision.is_supervised(process.info["cmdline"]) or not is_hosted:
                     return process
         return None
 
     def trainer(self, task: str) -> psutil.Process | None:
         """A host's trainer is the fork server's child that writes where the host does."""
         host = self.main_process(task)
-        if not (host and hosting.is_hosted(host.info["cmdline"])):
+        if not (host and supervision.is_supervised(host.info["cmdline"])):
             return host
         forked = {p.pid: p for p in self._processes() if "boot.py" in str(p.info["cmdline"])}
         for process in forked.values():

@@ -19,15 +19,15 @@ PROGRAMS = Path(__file__).parent / "programs"
 Target = tuple[str, float, str, float]
 
 # The batch of one task, and the steps of an epoch.
-FITS = {"cnn": (64, 100), "dense": (256, 20)}
+FITS = {"cnn": (64, 50), "dense": (256, 8), "lstm": (64, 50), "text": (64, 50)}
 SHAPES = {"ps": ["ps", "worker"], "all-reduce": ["worker"]}
 
 
-def fit_rate(kind: str, tasks: int, first_core: int = 0) -> float:
+def fit_rate(kind: str, tasks: int, first_core: int = 0, python: str = sys.executable) -> float:
     """Examples a second, with a core for each task. No tasks means plain `python`."""
     batch, steps = FITS[kind]
     script = [str(PROGRAMS / "timed_fit.py"), kind, str(batch * max(tasks, 1)), str(steps)]
-    command = [sys.executable, *(["-m", "qnd.fit"] if tasks else []), *script]
+    command = [python, *(["-m", "qnd.fit"] if tasks else []), *script]
     log = run_job(command, ["worker"] * (tasks - 1), first_core=first_core).log
     return float(re.findall(r"(?m)^rate=(.*)", "".join(line for _, line in log))[0])
 
@@ -64,11 +64,13 @@ def sums(figures: Figures) -> list[Target]:
     return []
 
 
-def table_rate(optimizer: str, rows: int, roles: Sequence[str]) -> float:
+def table_rate(
+    optimizer: str, rows: int, roles: Sequence[str], python: str = sys.executable
+) -> float:
     """Steps a second, without the first second and the final save."""
     steps = 2500
     flags = [f"--rows={rows}", f"--optimizer={optimizer}", f"--train_steps={steps}"]
-    command = [sys.executable, str(PROGRAMS / "table.py"), *flags]
+    command = [python, str(PROGRAMS / "table.py"), *flags]
     progress = run_job(command, roles).progress
     _, (start, first), *_, (end, last) = (each for each in progress if each[1].step < steps)
     return (last.step - first.step) / (end - start)
@@ -83,6 +85,30 @@ def tables(figures: Figures) -> list[Target]:
         )
         what = f"a million rows over a thousand, {shape}, {optimizer}"
         targets.append((what, figures.ratio(*names), ">=", 0.8))
+    return targets
+
+
+def all_reduce_rate(python: str) -> float:
+    """Steps a second of a small CNN, by `from_keras` on two tasks with a core each."""
+    steps = 250
+    command = [python, str(PROGRAMS / "timed_from_keras.py"), f"--train_steps={steps}"]
+    progress = run_job(command, ["worker"], first_core=0).progress
+    _, (start, first), *_, (end, last) = (each for each in progress if each[1].step < steps)
+    return (last.step - first.step) / (end - start)
+
+
+def release(figures: Figures, earlier: str) -> list[Target]:
+    """Two tasks, beside those of the qnd that the Python `earlier` has."""
+    works: dict[str, Callable[[str], float]] = {
+        **{f"--fit, {kind}": functools.partial(fit_rate, kind, 2, 0) for kind in FITS},
+        "from_keras, cnn": all_reduce_rate,
+        "from_keras, table": functools.partial(table_rate, "adagrad", 10**6, ["worker"]),
+    }
+    targets: list[Target] = []
+    for work, rate in works.items():
+        pythons = {f"{work}: now": sys.executable, f"{work}: earlier": earlier}
+        figures.race({name: functools.partial(rate, each) for name, each in pythons.items()})
+        targets.append((f"{work}, over the earlier release", figures.ratio(*pythons), ">=", 0.95))
     return targets
 
 
@@ -167,8 +193,12 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--earlier", metavar="PYTHON", help="only compare with this Python's qnd")
     options = parser.parse_args()
     figures = Figures(options.rounds)
+    if options.earlier:
+        figures.report(release(figures, options.earlier), options.json)
+        return
     figures.report([each for name in options.only for each in parts[name](figures)], options.json)
 
 

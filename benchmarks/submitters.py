@@ -6,12 +6,12 @@ import json
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
-from qnd_api import resources
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
+from qnd_api.kube import resources
 from qnd_api.model import Json
 from qnd_api.planner import plan
 from qnd_api.status import DefaultImages
-from qnd_operator.client import Client
+from qnd_operator.client import ApiClient
 from qnd_operator.pods import PodBuilder
 from qnd_operator.rendering import render
 from qnd_operator.settings import Settings
@@ -19,7 +19,7 @@ from qnd_operator.volumes import Disks
 
 BATCH_JOBS = resources.Resource("batch/v1", "jobs")
 UNSCHEDULED = {"schedulerName": "none"}
-Submit = Callable[[Client, str, str, int], Awaitable[object]]
+Submit = Callable[[ApiClient, str, str, int], Awaitable[object]]
 Prepared = list[tuple[resources.Resource, str]]
 
 
@@ -34,11 +34,11 @@ def qnd_job(name: str, pods: int) -> Json:
     }
 
 
-async def submit_qnd(client: Client, namespace: str, name: str, pods: int) -> Json:
+async def submit_qnd(client: ApiClient, namespace: str, name: str, pods: int) -> Json:
     return await client.create(resources.JOBS.path(namespace), qnd_job(name, pods))
 
 
-async def submit_batch(client: Client, namespace: str, name: str, pods: int) -> None:
+async def submit_batch(client: ApiClient, namespace: str, name: str, pods: int) -> None:
     pod = {
         "containers": [{"name": "main", "image": "none"}],
         "restartPolicy": "Never",
@@ -52,7 +52,7 @@ async def submit_batch(client: Client, namespace: str, name: str, pods: int) -> 
 @functools.cache
 def prepared(pods: int) -> tuple[Json, Prepared]:
     """The status and the objects that the operator would make for a job named JOBNAME."""
-    job = Job.model_validate(qnd_job("jobname", pods))
+    job = TFQndJob.model_validate(qnd_job("jobname", pods))
     job.metadata.uid = "JOBUID"
     job.status = plan(job, [], datetime.now(UTC)).status
     job.status.default_images = DefaultImages(cpu="cpu", gpu="gpu")
@@ -63,13 +63,13 @@ def prepared(pods: int) -> tuple[Json, Prepared]:
     return job.status.to_json(), [(kind, json.dumps(body)) for kind, body in objects]
 
 
-def creations(client: Client, job: Json, objects: Prepared) -> list[Awaitable[Json]]:
+def creations(client: ApiClient, job: Json, objects: Prepared) -> list[Awaitable[Json]]:
     namespace, name, uid = (job["metadata"][field] for field in ("namespace", "name", "uid"))
     texts = ((kind, text.replace("jobname", name).replace("JOBUID", uid)) for kind, text in objects)
     return [client.create(kind.path(namespace), json.loads(text)) for kind, text in texts]
 
 
-async def submit_bare(client: Client, namespace: str, name: str, pods: int) -> None:
+async def submit_bare(client: ApiClient, namespace: str, name: str, pods: int) -> None:
     """The operator's requests, with nothing to watch, plan or render."""
     status, objects = prepared(pods)
     job = await submit_qnd(client, namespace, name, pods)
@@ -81,7 +81,7 @@ async def submit_bare(client: Client, namespace: str, name: str, pods: int) -> N
     await client.replace(path, job | {"status": status | {"message": "created"}})
 
 
-async def submit_pods_alone(client: Client, namespace: str, name: str, pods: int) -> None:
+async def submit_pods_alone(client: ApiClient, namespace: str, name: str, pods: int) -> None:
     """The same with no status, Service or NetworkPolicy, to show what those cost."""
     job = await submit_qnd(client, namespace, name, pods)
     await asyncio.gather(*creations(client, job, prepared(pods)[1][2:]))

@@ -47,7 +47,7 @@ class Testbed:
         try:
             self.kubeconfig = self.script("kubeconfig").strip()
         except RuntimeError:
-            raise SystemExit("no cluster: start one as docs/development.md says") from None
+            raise SystemExit("no cluster: start one as CONTRIBUTING.md says") from None
         direct = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
         self.env = direct | {"KUBECONFIG": self.kubeconfig, "PATH": f"{TOOLS}:{os.environ['PATH']}"}
 

@@ -1,7 +1,7 @@
 """Tell prose from Python by its characters: lines of any length, padded batch by batch.
 
 python examples/text_lines.py --train_steps 300 \
-    --train_file 'docs/*.md' 'trainer/qnd/*/*.py' --eval_file README.md 'api/qnd_api/*.py'
+    --train_file 'docs/*/*.md' 'trainer/qnd/*/*.py' --eval_file README.md 'api/qnd_api/*.py'
 """
 
 import qnd  # First, so that it can keep TensorFlow's start-up quiet.

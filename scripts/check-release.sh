@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs what CI has no time for: the oldest Kubernetes and Helm, images that are pushed to a registry
-# and pulled from it, and an upgrade from the last release. Arguments replace pytest's.
+# `make test-release`: what CI has no time for, on the oldest Kubernetes and Helm, with images that
+# are pushed to a registry and pulled from it. TESTS picks some of it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,7 +8,6 @@ export QND_KUBERNETES=${QND_KUBERNETES:-1.29} QND_HELM=${QND_HELM:-3}
 export QND_TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/qnd/tools-$QND_KUBERNETES-$QND_HELM
 # This machine's address on the cluster's switch. The nodes take it for a plain HTTP registry.
 REGISTRY=10.99.0.1:5000
-(($#)) || set -- tests/e2e/{on_demand,test_admission.py,test_chart.py,test_recovery.py}
 
 if scripts/cluster.sh kubeconfig >/dev/null 2>&1; then
   echo "this starts a cluster of its own: run 'scripts/cluster.sh down' first" >&2
@@ -42,4 +41,7 @@ export CONTAINERS_REGISTRIES_CONF=$folder/registries.conf QND_E2E_REGISTRY=$REGI
 export NO_PROXY=10.99.0.0/24,${NO_PROXY:-} no_proxy=10.99.0.0/24,${no_proxy:-}
 "$QND_TOOLS/bin/kubelet" --version
 "$QND_TOOLS/bin/helm" version --short
-make test TESTS="--thorough $*"
+# `make test` with TESTS is one run of pytest.
+targets=(test-local test-cluster)
+[ -z "${TESTS:-}" ] || targets=(test)
+PYTEST_ADDOPTS=--release make --jobs --keep-going --output-sync "${targets[@]}"

@@ -30,6 +30,7 @@ class Image:
     name: str
     target: str
     build_args: tuple[str, ...]
+    dockerfile: str = "Dockerfile"
 
 
 def run(*command: str | Path) -> None:
@@ -72,7 +73,8 @@ def fingerprint(image: Image) -> str:
     """A hash of all in the checkout that the image is made from."""
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     digest = hashlib.sha256(repr(image).encode())
-    for name in ["Dockerfile", *(line[1:] for line in lines if line.startswith("!"))]:
+    sources = [line[1:] for line in lines if line.startswith("!") and image.target != "own"]
+    for name in [image.dockerfile, *sources]:
         for path in sorted([ROOT / name, *(ROOT / name).rglob("*")]):
             if path.is_file() and "__pycache__" not in path.parts:
                 digest.update(f"{path.relative_to(ROOT)}\0{path.stat().st_mode}\0".encode())
@@ -81,7 +83,7 @@ def fingerprint(image: Image) -> str:
 
 
 def build(image: Image, *, builder: str, platform: str | None = None) -> None:
-    options = [f"--target={image.target}", f"--tag={image.name}"]
+    options = [f"--file={image.dockerfile}", f"--target={image.target}", f"--tag={image.name}"]
     options += [f"--build-arg={argument}" for argument in image.build_args]
     if platform:
         options.append(f"--platform={platform}")
@@ -137,6 +139,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--registry", default="localhost", help="prefix of the images' names (localhost)")
     option("--tag", default=version, help=f"their tag ({version})")
     option("--gpu", action="store_true", help="also build qnd-trainer-gpu, with CUDA")
+    option("--for-tests", action="store_true", help="also build qnd-own, which has no qnd")
     option("--base-image", help="an image with Python 3.11 or newer")
     option("--platform", type=platforms.parse, help="linux/amd64 or linux/arm64 (this machine's)")
     option("--builder", choices=["docker", "buildah"], help="default: docker if its engine runs")
@@ -161,11 +164,14 @@ def main() -> None:
     variants = [("operator", "operator", 0), ("trainer", "trainer", 0)]
     if arguments.gpu:
         variants.append(("trainer-gpu", "trainer", 1))
+    if arguments.for_tests:
+        variants.append(("own", "own", 0))
     images = [
         Image(
             name=f"{arguments.registry}/qnd-{name}:{arguments.tag}",
             target=target,
             build_args=(f"GPU={gpu}", *([f"BASE_IMAGE={base}"] if base else [])),
+            dockerfile="tests/e2e/own.Dockerfile" if target == "own" else "Dockerfile",
         )
         for name, target, gpu in variants
     ]

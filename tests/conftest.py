@@ -1,6 +1,7 @@
 """What the whole run shares: markers, the order of tests, and the end of the cluster."""
 
 import compileall
+import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ import pytest
 import cluster_setup
 
 E2E = Path(__file__).parent / "e2e"
+ON_DEMAND = E2E / "on_demand"
 
 # Whatever a test does with an s3:// URL, no client looks for a cloud or for a metadata address.
 _NOWHERE = "http://127.0.0.1:9"
@@ -34,10 +36,12 @@ hypothesis.settings.load_profile("steady")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what CI has no time for")
+    parser.addoption("--release", action="store_true", help="run only what CI leaves untested")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough(after=0): later cases run only with --thorough")
+    config.addinivalue_line("markers", "every_version: --release repeats it on an old cluster")
     config.addinivalue_line("markers", "e2e: needs a cluster (all tests in tests/e2e)")
     config.addinivalue_line("markers", "exclusive: runs while no other test uses the cluster")
     if hasattr(config, "workerinput"):
@@ -57,37 +61,54 @@ def pytest_configure_node(node):
     node.workerinput["run_folder"] = str(node.config.stash[cluster_setup.RUN_FOLDER])
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_ignore_collect(collection_path, config):
+    """Pytest does not ask this about a path that is named on its command line."""
+    return True if collection_path == ON_DEMAND and not config.getoption("release") else None
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
-        _leave_out_thorough(config, items)
+    """A wrapper, so that `-m` and xdist see the markers."""
+    _select(config, items)
     for item in items:
         if E2E in item.path.parents:
             item.add_marker("e2e")
             # Building images and waiting for exclusive tests must not count against a test.
             item.add_marker(pytest.mark.timeout(float(config.getini("timeout")), func_only=True))
-    items.sort(key=_turns(items).get)
+        elif _shares_set_up(item):
+            # Else each worker would repeat it. xdist starts with the largest groups.
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+    # Images must build first, and an exclusive test holds up all others on the cluster.
+    items.sort(key=lambda item: (E2E in item.path.parents, _is_marked(item, "exclusive")))
+    return (yield)
 
 
-def _turns(items):
-    """Cluster tests come last, since images must build first.
-
-    But an exclusive one mostly waits, and so goes among the last tests that need no cluster.
-    """
-    turns = {item: at + len(items) * (E2E in item.path.parents) for at, item in enumerate(items)}
-    others = [turns[item] for item in items if E2E not in item.path.parents]
-    exclusive = [item for item in items if item.get_closest_marker("exclusive")]
-    for at, item in enumerate(exclusive):
-        place = len(others) * (3 * len(exclusive) + at) // (4 * len(exclusive))
-        turns[item] = others[place] if others else 2 * len(items) + at
-    return turns
+def pytest_collection_finish():
+    # Tracing makes much garbage, and each collection would walk all of TensorFlow's modules.
+    gc.freeze()
 
 
-def _leave_out_thorough(config, items):
+def _is_marked(item, name):
+    return item.get_closest_marker(name) is not None
+
+
+def _shares_set_up(item):
+    fixtures = item._fixtureinfo.name2fixturedefs.values()
+    return any(definitions[-1].scope == "module" for definitions in fixtures)
+
+
+def _select(config, items):
     cases, kept, left_out = Counter(), [], []
     for item in items:
         cases[test := (item.path, item.originalname)] += 1
         mark = item.get_closest_marker("thorough")
-        (left_out if mark and cases[test] > mark.kwargs.get("after", 0) else kept).append(item)
+        is_thorough = mark and cases[test] > mark.kwargs.get("after", 0)
+        if config.getoption("release"):
+            runs = (
+                is_thorough or _is_marked(item, "every_version") or ON_DEMAND in item.path.parents
+            )
+        else:
+            runs = not is_thorough or config.getoption("thorough")
+        (kept if runs else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 # Only other tools read it: the folder's listing cannot go stale, and this can.
 STATE = "checkpoint"
+# A pattern for the endings of the files that make one up.
+SUFFIX = r"\.(index|data-[0-9]+-of-[0-9]+)"
 _INDEX = re.compile(r"model\.ckpt-([0-9]+)\.index")
 
 

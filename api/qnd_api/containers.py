@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, WithJsonSchema
 
 from qnd_api import quantities
-from qnd_api.model import Json, Model, rules
+from qnd_api.model import CheckedModel, Json, Model, Rule
 
 ObjectName = Annotated[
     str,
@@ -61,23 +61,18 @@ class EnvSource(Model):
     resource_field_ref: ResourceSelector | None = None
 
 
-_ONE_VALUE = "set value or valueFrom, not both"
-
-
-class EnvVar(Model):
-    model_config = ConfigDict(
-        json_schema_extra=rules(("!(has(self.value) && has(self.valueFrom))", _ONE_VALUE))
+class EnvVar(CheckedModel):
+    rules = (
+        Rule(
+            "set value or valueFrom, not both",
+            "!(has(self.value) && has(self.valueFrom))",
+            lambda self: self.value is None or self.value_from is None,
+        ),
     )
 
     name: str = Field(pattern=r"^[ -<>-~]+$")
     value: str | None = None
     value_from: EnvSource | None = None
-
-    @model_validator(mode="after")
-    def _check_one_value(self) -> "EnvVar":
-        if self.value is not None and self.value_from is not None:
-            raise ValueError(_ONE_VALUE)
-        return self
 
 
 class ObjectSelector(Model):
@@ -91,13 +86,13 @@ class EnvFrom(Model):
     config_map_ref: ObjectSelector | None = None
 
 
-class Open(Model):
+class OpenModel(Model):
     """Types only what qnd reads. The API server checks the rest when the pod is made."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class TemplateContainer(Open):
+class TemplateContainer(OpenModel):
     name: str
     """The container named `trainer` runs the task; all others are sidecars."""
     image: str | None = None
@@ -107,7 +102,7 @@ class TemplateContainer(Open):
     resources: Resources | None = None
 
 
-class TemplateSpec(Open):
+class TemplateSpec(OpenModel):
     containers: list[TemplateContainer] | None = None
 
 

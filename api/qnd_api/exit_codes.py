@@ -11,8 +11,15 @@ SIGNAL_BASE = 128
 BROKEN_PIPE = 141
 # Told to stop by SIGTERM. The leader has saved by then.
 TERMINATED = 143
+# How a program ends when it loses a peer: TensorFlow aborts it, or it gives up.
+PEER_LOST = (SIGNAL_BASE + 6, TRANSIENT)
 
 
 def is_transient(exit_code: int) -> bool:
     """Whether the exit blames the surroundings and not the program."""
     return exit_code == TRANSIENT or SIGNAL_BASE < exit_code <= SIGNAL_BASE + 64
+
+
+def blame_rank(code: int) -> int:
+    """Lowest for the likeliest cause. A kill is first: a lost peer may bring on any error."""
+    return 2 + PEER_LOST.index(code) if code in PEER_LOST else int(not is_transient(code))

@@ -8,6 +8,8 @@ MODULE = "qnd.fit"
 # In the output: what the leader's script wrote, and what a restart needs.
 FILES_FOLDER = "files"
 STATE_FOLDER = "fit"
+# What a script that failed has written, where that must not replace what is in the first.
+FAILED_FOLDER = "failed"
 
 _INVOCATION = re.compile(rf"[\0\s]-m[\0\s]*{re.escape(MODULE)}(?![^\0\s])")
 

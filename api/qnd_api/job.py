@@ -31,7 +31,7 @@ class Metadata(Model):
     annotations: dict[str, str] = {}
 
 
-class Job(Model):
+class TFQndJob(Model):
     """A TensorFlow program that trains on one or many pods."""
 
     api_version: Literal["tfqnd.dev/v1"]

@@ -5,12 +5,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
-from qnd_api import hosting, names, topology, variables
+from qnd_api import names, records, supervision, topology, variables, versions
 from qnd_api.fit import runs_fit
-from qnd_api.gpus import gpu_limits
-from qnd_api.job import Job
+from qnd_api.gpus import DEFAULT_RESOURCE, gpu_limits
+from qnd_api.job import TFQndJob
 from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.quantities import parse_quantity
@@ -68,6 +67,11 @@ def uses_trainer(spec: JobSpec, container: Json) -> bool:
     return spec.inject_flags or runs_fit(container)
 
 
+def pip_bounds(spec: JobSpec) -> str:
+    """What `spec.pip` must stay within. A program without qnd may have any TensorFlow."""
+    return " ".join(versions.bounds()) if uses_trainer(spec, leader_container(spec)) else ""
+
+
 def flag_value(container: Json, flag: str) -> str | None:
     """The value that the user gave a flag, also inside a shell's `-c` text."""
     words = [*container.get("command", []), *container.get("args", [])]
@@ -78,7 +82,9 @@ def flag_value(container: Json, flag: str) -> str | None:
 class Launcher:
     """Completes the user's container for each task of the job's current attempt."""
 
-    def __init__(self, job: Job, *, address_of: Callable[[TaskId], str], output_dir: str) -> None:
+    def __init__(
+        self, job: TFQndJob, *, address_of: Callable[[TaskId], str], output_dir: str
+    ) -> None:
         self._job = job
         self._output_dir = output_dir
         self._hosts: dict[str, list[str]] = {}
@@ -102,7 +108,7 @@ class Launcher:
         ]
         completed = container | {"args": args, "env": env + own}
         if self._job.spec.restarts_in_place and task.role != Role.EVALUATOR:
-            completed["command"] = hosting.hosted(container["command"])
+            completed["command"] = supervision.supervised(container["command"])
         return completed
 
     def _flags(self, container: Json, task: TaskId) -> dict[str, object]:
@@ -114,13 +120,15 @@ class Launcher:
         job, spec = self._job, self._job.spec
         found = {
             variables.RESULT_FILE: result_file,
-            variables.ATTEMPT_ID: f"{job.metadata.uid}-{job.status.attempt}",
+            variables.ATTEMPT_ID: variables.attempt_id(job.metadata.uid, job.status.attempt),
             # Not the user's --output_dir, which may be shell text, or refer to this variable.
             variables.OUTPUT_DIR: self._output_dir,
             variables.IS_LEADER: str(int(task == spec.leader)),
         }
         if task == spec.leader:
             found[variables.ORIGIN] = json.dumps(_origin(job, container))
+        if job.metadata.annotations.get(names.RESUME_ANNOTATION) == "true":
+            found[variables.RESUME] = "1"
         if len(spec.tasks) > 1:
             found[variables.TF_CONFIG] = topology.tf_config(self._hosts, task.role, task.number)
         if spec.restarts_in_place:
@@ -139,12 +147,10 @@ class Launcher:
 
 
 def origin_of(annotations: Mapping[str, str]) -> Json:
-    with suppress(TypeError, ValueError, RecursionError):
-        return dict(json.loads(annotations.get(names.ORIGIN_ANNOTATION, "{}")[:_MAX_ORIGIN]))
-    return {}
+    return records.parse(annotations.get(names.ORIGIN_ANNOTATION, "")[:_MAX_ORIGIN]) or {}
 
 
-def _origin(job: Job, container: Json) -> Json:
+def _origin(job: TFQndJob, container: Json) -> Json:
     tasks = Counter(task.role.value for task in job.spec.tasks)
     own = {"job": job.metadata.name, "tasks": tasks, "image": container.get("image")}
     return origin_of(job.metadata.annotations) | own
@@ -159,3 +165,16 @@ _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 def _cores(container: Json) -> int | None:
     limit = container.get("resources", {}).get("limits", {}).get("cpu")
     return None if limit is None else math.ceil(parse_quantity(limit))
+
+
+def gpus_by_resource(spec: JobSpec, role: Role, resource: str = DEFAULT_RESOURCE) -> dict[str, int]:
+    """Of one task, through `gpus` or `resources`. `resource` is what `gpus` stands for."""
+    if count := spec.role(role).gpus:
+        return {resource: count}
+    return gpu_limits(trainer_container(user_template(spec, role)), resource)
+
+
+def gpu_counts(spec: JobSpec) -> dict[Role, int]:
+    """For each task of each role that has tasks."""
+    roles = dict.fromkeys(task.role for task in spec.tasks)
+    return {role: sum(gpus_by_resource(spec, role).values()) for role in roles}

@@ -1,8 +1,9 @@
 """What all parts of the TFQndJob model share."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
 Json = dict[str, Any]
@@ -26,6 +27,28 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
-def rules(*checks: tuple[str, str]) -> Json:
-    """Schema keywords for (CEL rule, message) pairs, which the API server enforces."""
-    return {"x-kubernetes-validations": [{"rule": r, "message": m} for r, m in checks]}
+class Rule(NamedTuple):
+    """One that spans fields: in CEL for the API server, and in Python for other manifests."""
+
+    message: str
+    cel: str
+    # A rule on changes has nothing to check in Python.
+    holds: Callable[[Any], object] = lambda _: True
+
+
+def _add_rules(schema: Json, model: Any) -> None:
+    schema["x-kubernetes-validations"] = [
+        {"rule": rule.cel, "message": rule.message} for rule in model.rules
+    ]
+
+
+class CheckedModel(Model):
+    model_config = ConfigDict(json_schema_extra=_add_rules)
+    rules: ClassVar[Sequence[Rule]]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.message)
+        return self

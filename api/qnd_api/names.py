@@ -14,8 +14,15 @@ LEADER_LABEL = f"{GROUP}/leader"
 SWEEP_LABEL = f"{GROUP}/sweep"
 # JSON that the leader adds to its output's record: the code's digest and commit, and so on.
 ORIGIN_ANNOTATION = f"{GROUP}/origin"
+# On a job that was given --resume or --replace.
+RESUME_ANNOTATION = f"{GROUP}/resume"
+# Those of a job that reach its tasks.
+ANNOTATIONS = (ORIGIN_ANNOTATION, RESUME_ANNOTATION)
+# On a pod: JSON of the job's resolved requirements. It is empty until they are known.
+REQUIREMENTS_ANNOTATION = f"{GROUP}/requirements"
 
 CONTAINER = "trainer"
+RESOLVE_CONTAINER = "qnd-resolve"
 TASK_PORT = 2222
 TENSORBOARD_PORT = 6006
 OUTPUT_PATH = "/output"

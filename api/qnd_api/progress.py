@@ -2,9 +2,11 @@
 
 qnd: step=1200 steps=5000 loss=0.412 examples_per_second=38000 checkpoint=1000 resumed_from=500
 qnd: evaluated step=1000 accuracy=0.84 loss=0.45
-qnd: round=3 tasks=2 crashes=1 blame=worker-1 exit_code=137
+qnd: round=3 tasks=2 crashes=1 blame=worker-1 exit_code=137 attempt=5c1e07a2
 """
 
+import dataclasses
+import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -14,12 +16,14 @@ from dataclasses import dataclass, field
 MAX_METRICS = 32
 MAX_METRIC_NAME_LENGTH = 63
 MAX_STEP = 2**63 - 1
+_LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "entropy", "perplexity")
 
 _LINE = re.compile(r"(?:^|\s)qnd: (?P<evaluated>evaluated )?(?P<pairs>step=.*)")
 _ROUND = re.compile(
     r"(?:^|\s)qnd: round=(?P<round>[0-9]{1,9}) tasks=(?P<tasks>[0-9]{1,3})"
     r" crashes=(?P<crashes>[0-9]{1,9})"
-    r"(?: blame=(?P<blame>[a-z]{1,9}-[0-9]{1,3}) exit_code=(?P<exit_code>[0-9]{1,3}))?\s*$"
+    r"(?: blame=(?P<blame>[a-z]{1,9}-[0-9]{1,3}) exit_code=(?P<exit_code>[0-9]{1,3}))?"
+    r"(?: attempt=(?P<attempt>\w{1,64}))?\s*$"
 )
 
 
@@ -33,6 +37,7 @@ class ProgressLine:
     checkpoint: int | None = None
     resumed_from: int | None = None
     crashes: int | None = None
+    attempt: str | None = None
     # Of the time, by what it is spent waiting for. They are for people, and are not read back.
     shares: Mapping[str, float] = field(default_factory=dict, compare=False)
 
@@ -47,6 +52,7 @@ class ProgressLine:
             "checkpoint": self.checkpoint,
             "resumed_from": self.resumed_from,
             "crashes": self.crashes,
+            "attempt": self.attempt,
         }
         return "qnd: " + " ".join(f"{k}={v}" for k, v in pairs.items() if v is not None)
 
@@ -63,14 +69,15 @@ class EvaluationLine:
 
 @dataclass(frozen=True, kw_only=True)
 class RoundLine:
-    """With `restartInPlace`, the leader's host prints it each time that it starts the tasks."""
+    """With `restartInPlace`, the leader's supervisor prints it whenever it starts the tasks."""
 
     round: int
     tasks: int
-    # All that this host has restarted after. A lost pod is none: the planner sees that itself.
+    # All that this supervisor has restarted after, but lost pods: the planner sees those itself.
     crashes: int = 0
     blame: str | None = None
     exit_code: int | None = None
+    attempt: str | None = None
 
     def __str__(self) -> str:
         return "qnd: " + " ".join(f"{k}={v}" for k, v in vars(self).items() if v is not None)
@@ -79,6 +86,21 @@ class RoundLine:
 Line = ProgressLine | EvaluationLine | RoundLine
 # The field of a `TaskState` that holds the last line of each kind.
 FIELDS = {ProgressLine: "progress", EvaluationLine: "evaluation", RoundLine: "round"}
+
+
+def attempt_tag(attempt_id: str) -> str:
+    """What tells a line of qnd's own from the same words in a program's output."""
+    return hashlib.sha256(attempt_id.encode()).hexdigest()[:8]
+
+
+def read_report(line: str, attempt_id: str) -> Line | None:
+    """For the planner. Any program may report its progress, but only qnd its crashes."""
+    report = parse_line(line)
+    if not isinstance(report, ProgressLine | RoundLine) or report.attempt == attempt_tag(
+        attempt_id
+    ):
+        return report
+    return dataclasses.replace(report, crashes=None) if isinstance(report, ProgressLine) else None
 
 
 def parse_line(line: str) -> Line | None:
@@ -90,6 +112,7 @@ def parse_line(line: str) -> Line | None:
             crashes=int(found["crashes"]),
             blame=found["blame"],
             exit_code=as_step(found["exit_code"]),
+            attempt=found["attempt"],
         )
     match = _LINE.search(line)
     if match is None:
@@ -112,6 +135,7 @@ def parse_line(line: str) -> Line | None:
         checkpoint=as_step(pairs.get("checkpoint")),
         resumed_from=as_step(pairs.get("resumed_from")),
         crashes=as_step(pairs.get("crashes")),
+        attempt=pairs.get("attempt"),
     )
 
 
@@ -146,3 +170,8 @@ def as_metrics(values: Mapping[str, object]) -> dict[str, float]:
         if 0 < len(name) <= MAX_METRIC_NAME_LENGTH and (number := as_number(value)) is not None
     ]
     return dict(usable[:MAX_METRICS])
+
+
+def natural_mode(metric: str) -> str:
+    """Which way a metric improves, by its name."""
+    return "min" if any(word in metric.lower() for word in _LOWER_IS_BETTER) else "max"

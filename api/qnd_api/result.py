@@ -4,11 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from qnd_api import records
 from qnd_api.progress import as_metrics, as_number, as_step, as_text
 
 # The kubelet cuts a termination message at this size.
 MAX_BYTES = 4096
 MAX_ERROR_LENGTH = 1000
+_COUNTS = ("step", "steps", "checkpoint", "resumed_from", "crashes", "metrics_step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,22 +43,13 @@ class Result:
     @classmethod
     def decode(cls, text: str) -> "Result":
         """Read a termination message. Of plain text, such as a log, the last line is the error."""
-        try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError):
-            fields = None
-        if not isinstance(fields, dict):
+        if (fields := records.parse(text)) is None:
             return cls(error=_as_error(text.strip().rpartition("\n")[2]))
         metrics, error = fields.get("metrics"), fields.get("error")
         return cls(
-            step=as_step(fields.get("step")),
-            steps=as_step(fields.get("steps")),
+            **{name: as_step(fields.get(name)) for name in _COUNTS},
             loss=as_number(fields.get("loss")),
-            checkpoint=as_step(fields.get("checkpoint")),
-            resumed_from=as_step(fields.get("resumed_from")),
-            crashes=as_step(fields.get("crashes")),
             metrics=as_metrics(metrics) if isinstance(metrics, dict) else {},
-            metrics_step=as_step(fields.get("metrics_step")),
             error=_as_error(error if isinstance(error, str) else text) if error else None,
         )
 

@@ -1,8 +1,4 @@
-"""What a user asks for: a TFQndJob's `spec`.
-
-Each rule that spans fields stands twice, side by side: in CEL for the API server, and in Python
-for manifests that never meet one.
-"""
+"""What a user asks for: a TFQndJob's `spec`."""
 
 import hashlib
 import json
@@ -10,11 +6,11 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, StrictBool, model_validator
+from pydantic import Field, StrictBool
 
 from qnd_api import quantities
 from qnd_api.containers import EnvFrom, EnvVar, ObjectName, PodTemplate, Resources
-from qnd_api.model import Model, rules
+from qnd_api.model import CheckedModel, Model, Rule
 from qnd_api.tasks import Role, TaskId
 
 # One environment string may not pass 128 KiB, and TF_CONFIG lists every task.
@@ -34,86 +30,77 @@ class Tasks(Model):
     """The tasks of one role."""
 
     replicas: int = Field(default=0, strict=True, ge=0, le=MAX_TASKS)
+    """The number of tasks."""
     gpus: int = Field(default=0, strict=True, ge=0, le=1024)
     """GPUs for each task."""
     resources: Resources | None = None
+    """CPU, memory and other resources for each task, as in a container."""
     template: PodTemplate | None = None
-    """Merged over the job's template."""
+    """A pod template for this role, merged over the job's."""
 
 
 class Master(Tasks):
     """The task that trains, saves and evaluates. With 0 replicas, worker 0 leads."""
 
     replicas: int = Field(default=1, strict=True, ge=0, le=1)
+    """1, or 0 for a job that has no master."""
 
 
-_FEWER = "minReplicas may not be more than replicas"
-
-
-class Workers(Tasks):
+class Workers(Tasks, CheckedModel):
     """Tasks that only train."""
 
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            ("!has(self.minReplicas) || self.minReplicas <= self.replicas", _FEWER)
-        )
+    rules = (
+        Rule(
+            "minReplicas may not be more than replicas",
+            "!has(self.minReplicas) || self.minReplicas <= self.replicas",
+            lambda self: (self.min_replicas or 0) <= self.replicas,
+        ),
     )
 
     min_replicas: int | None = Field(default=None, strict=True, ge=0, le=MAX_TASKS)
-    """Start, and go on, with this many, and take in others as they come. Implies restartInPlace."""
-
-    @model_validator(mode="after")
-    def _check_range(self) -> "Workers":
-        if (self.min_replicas or 0) > self.replicas:
-            raise ValueError(_FEWER)
-        return self
+    """Train as soon and as long as this many workers are there. Implies restartInPlace."""
 
 
 class Evaluator(Tasks):
     """A task that evaluates checkpoints in the master's place."""
 
     replicas: int = Field(default=0, strict=True, ge=0, le=1)
+    """1 for an evaluator, or 0 to let the leader evaluate."""
 
 
 StoreUrl = Annotated[str, Field(max_length=2048, pattern=r"^s3://[A-Za-z0-9._-]+(/.*)?$")]
-_ONE_DATA = "set claimName, with subPath if need be, or url"
-_ONE_CODE = "set configMapName, or url and sha256"
 
 
-class DataMount(Model):
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            (
-                "has(self.url) ? !has(self.claimName) && !has(self.subPath) : has(self.claimName)",
-                _ONE_DATA,
-            )
-        )
+class DataMount(CheckedModel):
+    rules = (
+        Rule(
+            "set claimName, with subPath if need be, or url",
+            "has(self.url) ? !has(self.claimName) && !has(self.subPath) : has(self.claimName)",
+            lambda self: not (self.claim_name or self.sub_path) if self.url else self.claim_name,
+        ),
     )
 
     claim_name: ObjectName | None = None
+    """The PersistentVolumeClaim to mount."""
     url: StoreUrl | None = None
     """A folder, an object or a glob in a store. Each task gets a copy before it starts."""
     mount_path: str = Field(max_length=1024, pattern=r"^/.+$")
+    """Where the data appears in each task."""
     sub_path: SubPath | None = None
+    """Mount only this folder of the claim."""
     read_only: StrictBool = True
-
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> "DataMount":
-        if (self.claim_name or self.sub_path) if self.url else not self.claim_name:
-            raise ValueError(_ONE_DATA)
-        return self
+    """Whether the claim is mounted read-only."""
 
 
-class Code(Model):
-    """The files that become the working directory."""
+class Code(CheckedModel):
+    """The files that become the working directory, /workspace. The image needs sh and tar."""
 
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            (
-                "has(self.url) == has(self.sha256) && has(self.url) != has(self.configMapName)",
-                _ONE_CODE,
-            )
-        )
+    rules = (
+        Rule(
+            "set configMapName, or url and sha256",
+            "has(self.url) == has(self.sha256) && has(self.url) != has(self.configMapName)",
+            lambda self: bool(self.url) == bool(self.sha256) != bool(self.config_map_name),
+        ),
     )
 
     config_map_name: ObjectName | None = None
@@ -121,19 +108,9 @@ class Code(Model):
     url: StoreUrl | None = None
     """A .tar.gz in a store."""
     sha256: str | None = Field(default=None, max_length=64, pattern=r"^[0-9a-f]{64}$")
-    """Of the object at url, which is checked before it is unpacked."""
-
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> "Code":
-        if not (bool(self.url) == bool(self.sha256) != bool(self.config_map_name)):
-            raise ValueError(_ONE_CODE)
-        return self
+    """The digest of the archive at url. Each pod checks it before unpacking."""
 
 
-_ONE_OUTPUT = (
-    "set only one of storage (with storageClassName, accessModes), claimName, url, ephemeral"
-)
-_SUB_PATH = "subPath needs claimName"
 _FIXED_OUTPUT_FIELDS = ("storageClassName", "accessModes", "claimName", "subPath", "url")
 
 
@@ -151,49 +128,52 @@ def _storage(of: str) -> str:
     return f"quantity(has({of}.storage) ? {of}.storage : '{DEFAULT_STORAGE}')"
 
 
-class Output(Model):
+def _has_one_output(output: "Output") -> bool:
+    new_claim = output.storage or output.storage_class_name or output.access_modes
+    return sum(map(bool, (new_claim, output.claim_name, output.url, output.ephemeral))) <= 1
+
+
+class Output(CheckedModel):
     """Where checkpoints and summaries go. By default a new 10Gi claim that outlives the job."""
 
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            (
-                "[has(self.storage) || has(self.storageClassName) || has(self.accessModes),"
-                f" has(self.claimName), has(self.url), {_ephemeral('self')}]"
-                ".filter(x, x).size() <= 1",
-                _ONE_OUTPUT,
-            ),
-            ("!has(self.subPath) || has(self.claimName)", _SUB_PATH),
-            (
-                " && ".join(map(_unchanged, _FIXED_OUTPUT_FIELDS))
-                + f" && {_ephemeral('self')} == {_ephemeral('oldSelf')}",
-                "output cannot change, except that storage may grow",
-            ),
-            (f"!{_storage('self')}.isLessThan({_storage('oldSelf')})", "storage cannot shrink"),
-        )
+    rules = (
+        Rule(
+            "set only one of storage (with storageClassName, accessModes), claimName, url,"
+            " ephemeral",
+            "[has(self.storage) || has(self.storageClassName) || has(self.accessModes),"
+            f" has(self.claimName), has(self.url), {_ephemeral('self')}]"
+            ".filter(x, x).size() <= 1",
+            _has_one_output,
+        ),
+        Rule(
+            "subPath needs claimName",
+            "!has(self.subPath) || has(self.claimName)",
+            lambda self: self.claim_name or not self.sub_path,
+        ),
+        Rule(
+            "output cannot change, except that storage may grow",
+            " && ".join(map(_unchanged, _FIXED_OUTPUT_FIELDS))
+            + f" && {_ephemeral('self')} == {_ephemeral('oldSelf')}",
+        ),
+        Rule("storage cannot shrink", f"!{_storage('self')}.isLessThan({_storage('oldSelf')})"),
     )
 
     storage: str | None = Field(default=None, max_length=32, pattern=quantities.PATTERN)
-    """The size of the claim `<job>-output`."""
+    """The size of the new claim `<job>-output`. It may grow later."""
     storage_class_name: ObjectName | None = None
+    """The StorageClass of the new claim. By default the cluster's."""
     access_modes: list[Literal["ReadWriteOnce", "ReadWriteMany"]] | None = Field(
         default=None, min_length=1, max_length=2
     )
+    """The access modes of the new claim. By default ReadWriteOnce."""
     claim_name: ObjectName | None = None
     """A claim that exists already."""
     sub_path: SubPath | None = None
+    """Use only this folder of the claim in claimName."""
     url: str | None = Field(default=None, max_length=2048, pattern=r"^[a-z][a-z0-9+.-]*://.+$")
     """s3://bucket/folder, or a location that TensorFlow can write to, such as gs://."""
     ephemeral: StrictBool = False
     """Keep the output only as long as the leader's pod. A restart then begins at step 0."""
-
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> "Output":
-        new_claim = self.storage or self.storage_class_name or self.access_modes
-        if sum(map(bool, (new_claim, self.claim_name, self.url, self.ephemeral))) > 1:
-            raise ValueError(_ONE_OUTPUT)
-        if self.sub_path and not self.claim_name:
-            raise ValueError(_SUB_PATH)
-        return self
 
     @property
     def makes_claim(self) -> bool:
@@ -204,17 +184,20 @@ class TensorBoard(Model):
     """A Deployment and a Service named `<job>-tensorboard` that show the output."""
 
     enabled: StrictBool = False
+    """It can be turned on at any time, also after the job has ended."""
 
 
 class RunPolicy(Model):
     """How the job recovers and ends."""
 
     restart_policy: Literal["OnTransientFailure", "OnFailure", "Never"] = "OnTransientFailure"
-    """OnTransientFailure recovers from signals and exit code 75, OnFailure from every exit."""
+    """Which exits the job recovers from: signals and exit code 75 (OnTransientFailure), all
+    (OnFailure), or none. With Never, a disruption fails the job too."""
     backoff_limit: int = Field(default=6, strict=True, ge=0, le=1_000_000)
     """How many failures the job recovers from without getting further than before."""
     restart_in_place: StrictBool = False
-    """Replace only a lost pod, and restart a crashed trainer in its pod. The image needs qnd."""
+    """Replace only a lost pod, and restart a crashed trainer in its pod. The image needs qnd,
+    or injectRuntime."""
     node_lost_seconds: int = Field(default=30, strict=True, ge=0, le=MAX_SECONDS)
     """How long a task's node may be unreachable before the task counts as lost."""
     clean_pod_policy: Literal["Running", "All", "None"] = "Running"
@@ -227,100 +210,111 @@ class RunPolicy(Model):
     """Delete the job this long after it has ended."""
 
 
-_KUEUE_QUEUE = "gang: Kueue needs a queue"
-_QUEUE_GANG = "queue needs gang: Volcano or Kueue"
+class Scheduling(CheckedModel):
+    """How the job's pods are scheduled."""
 
-
-class Scheduling(Model):
-    """Start all training tasks together or not at all."""
-
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            ("has(self.queue) || self.?gang.orValue('') != 'Kueue'", _KUEUE_QUEUE),
-            ("!has(self.queue) || self.?gang.orValue('') in ['Volcano', 'Kueue']", _QUEUE_GANG),
-        )
+    rules = (
+        Rule(
+            "gang: Kueue needs a queue",
+            "has(self.queue) || self.?gang.orValue('') != 'Kueue'",
+            lambda self: self.queue or self.gang != "Kueue",
+        ),
+        Rule(
+            "queue needs gang: Volcano or Kueue",
+            "!has(self.queue) || self.?gang.orValue('') in ['Volcano', 'Kueue']",
+            lambda self: not self.queue or self.gang in ("Volcano", "Kueue"),
+        ),
     )
 
     gang: Literal["Coscheduling", "Volcano", "Kueue"] | None = None
+    """The scheduler that starts all training tasks together or not at all."""
     queue: ObjectName | None = None
+    """The queue to wait in. Kueue needs one, and Volcano may have one."""
     priority_class_name: ObjectName | None = None
-
-    @model_validator(mode="after")
-    def _check_queue(self) -> "Scheduling":
-        if self.gang == "Kueue" and not self.queue:
-            raise ValueError(_KUEUE_QUEUE)
-        if self.queue and self.gang not in ("Volcano", "Kueue"):
-            raise ValueError(_QUEUE_GANG)
-        return self
+    """The PriorityClass of all tasks."""
 
 
-class Sweep(Model):
-    """Jobs of one namespace that take turns."""
+class SweepSpec(Model):
+    """Limits how many jobs of one sweep run at once."""
 
     name: ObjectName
+    """Jobs of a namespace with the same name here form one sweep."""
     max_parallel: int = Field(strict=True, ge=1, le=1_000_000)
-    """This job waits while so many of that name run, or are older and wait."""
+    """The job waits while this many jobs of the sweep run, or are older and wait."""
 
 
-_PROGRAM = "set command, or an image that has its own"
-_LEADER = "master.replicas: 0 needs worker.replicas of at least 1"
-_TASK_LIMIT = f"the replicas of master, worker, ps and evaluator may add up to at most {MAX_TASKS}"
-_SHARED_OUTPUT = "evaluator and tensorboard cannot read an output that is ephemeral"
-_IN_PLACE_COMMAND = "restartInPlace and minReplicas need a command"
-_KUEUE_ALL = "gang: Kueue admits all tasks or none, so it cannot go with minReplicas"
-_MOUNT_PATHS = (
-    "each mountPath in data must differ from the others, from /output and from /workspace"
-)
+def _has_distinct_mounts(spec: "JobSpec") -> bool:
+    paths = [*(mount.mount_path for mount in spec.data), "/output", "/workspace"]
+    return len(set(paths)) == len(paths)
 
 
-class JobSpec(Model):
+class JobSpec(CheckedModel):
     """The program to run, the tasks that run it, and their data."""
 
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            ("has(self.command) || has(self.image)", _PROGRAM),
-            ("self.master.replicas + self.worker.replicas > 0", _LEADER),
-            (
-                "has(self.command)"
-                " || !(self.runPolicy.restartInPlace || has(self.worker.minReplicas))",
-                _IN_PLACE_COMMAND,
+    rules = (
+        Rule(
+            "set command, or an image that has its own",
+            "has(self.command) || has(self.image)",
+            lambda self: self.command or self.image,
+        ),
+        Rule(
+            "master.replicas: 0 needs worker.replicas of at least 1",
+            "self.master.replicas + self.worker.replicas > 0",
+            lambda self: self.master.replicas + self.worker.replicas > 0,
+        ),
+        Rule(
+            "restartInPlace and minReplicas need a command",
+            "has(self.command) || !(self.runPolicy.restartInPlace || has(self.worker.minReplicas))",
+            lambda self: self.command or not self.restarts_in_place,
+        ),
+        Rule(
+            "injectRuntime needs a command",
+            "has(self.command) || !self.injectRuntime",
+            lambda self: self.command or not self.inject_runtime,
+        ),
+        Rule(
+            "gang: Kueue admits all tasks or none, so it cannot go with minReplicas",
+            "!has(self.worker.minReplicas) || self.scheduling.?gang.orValue('') != 'Kueue'",
+            lambda self: self.worker.min_replicas is None or self.scheduling.gang != "Kueue",
+        ),
+        Rule(
+            f"the replicas of master, worker, ps and evaluator may add up to at most {MAX_TASKS}",
+            " + ".join(f"self.{role}.replicas" for role in Role) + f" <= {MAX_TASKS}",
+            lambda self: sum(self.role(role).replicas for role in Role) <= MAX_TASKS,
+        ),
+        Rule(
+            "evaluator and tensorboard cannot read an output that is ephemeral",
+            "!self.output.ephemeral || (self.evaluator.replicas == 0 && !self.tensorboard.enabled)",
+            lambda self: (
+                not (
+                    self.output.ephemeral and (self.evaluator.replicas or self.tensorboard.enabled)
+                )
             ),
-            (
-                "!has(self.worker.minReplicas) || self.scheduling.?gang.orValue('') != 'Kueue'",
-                _KUEUE_ALL,
-            ),
-            (
-                " + ".join(f"self.{role}.replicas" for role in Role) + f" <= {MAX_TASKS}",
-                _TASK_LIMIT,
-            ),
-            (
-                "!self.output.ephemeral"
-                " || (self.evaluator.replicas == 0 && !self.tensorboard.enabled)",
-                _SHARED_OUTPUT,
-            ),
-            (
-                "!has(self.data) || self.data.all(a, !(a.mountPath in ['/output', '/workspace'])"
-                " && self.data.exists_one(b, a.mountPath == b.mountPath))",
-                _MOUNT_PATHS,
-            ),
-        )
+        ),
+        Rule(
+            "each mountPath in data must differ from the others, from /output and from /workspace",
+            "!has(self.data) || self.data.all(a, !(a.mountPath in ['/output', '/workspace'])"
+            " && self.data.exists_one(b, a.mountPath == b.mountPath))",
+            _has_distinct_mounts,
+        ),
     )
 
     image: str | None = Field(default=None, max_length=1024, pattern=r"^\S+$")
     """By default the chart's trainer image, or its GPU image if any role has gpus."""
     command: list[str] | None = Field(default=None, min_length=1)
-    """As in a container."""
+    """The program, as in a container. Without it, the image's own runs."""
     args: list[str] = []
-    """As in a container. The cluster flags follow them."""
+    """The program's arguments. qnd's flags follow them, unless injectFlags is false."""
     env: list[EnvVar] = Field(default=[], max_length=1024)
-    """As in a container."""
+    """Environment variables, as in a container."""
     env_from: list[EnvFrom] = []
-    """As in a container."""
+    """Secrets and ConfigMaps to take variables from, as in a container."""
     data: list[DataMount] = Field(default=[], max_length=32)
     """Claims to mount in every task, and data to copy there from a store."""
     code: Code | None = None
     pip: list[str] = []
-    """Arguments to `pip install`, which runs before each task starts."""
+    """Arguments to `pip install`, which runs before each task starts. The leader resolves them
+    once, and all tasks and attempts get the versions in status.requirements."""
     output: Output = Output()
     master: Master = Master()
     worker: Workers = Workers()
@@ -328,36 +322,19 @@ class JobSpec(Model):
     """Parameter servers, which hold the variables."""
     evaluator: Evaluator = Evaluator()
     template: PodTemplate | None = None
-    """A pod template for all roles."""
+    """A partial pod for all roles. The container named `trainer` runs the task."""
     tensorboard: TensorBoard = TensorBoard()
     inject_flags: StrictBool = True
-    """If false, tasks get TF_CONFIG but no flags: for programs that do not use qnd."""
+    """If false, tasks get TF_CONFIG but no flags: for programs that do not take qnd's flags."""
+    inject_runtime: StrictBool = False
+    """Bring qnd into an image that has Python and TensorFlow, but no qnd."""
     network_policy: StrictBool = True
     """Let only the job's own pods reach its tasks and TensorBoard."""
     suspend: StrictBool = False
     """Save and stop all tasks until this is false again."""
     run_policy: RunPolicy = RunPolicy()
     scheduling: Scheduling = Scheduling()
-    sweep: Sweep | None = None
-
-    @model_validator(mode="after")
-    def _check_whole(self) -> "JobSpec":
-        if not (self.command or self.image):
-            raise ValueError(_PROGRAM)
-        if self.master.replicas + self.worker.replicas == 0:
-            raise ValueError(_LEADER)
-        if self.restarts_in_place and not self.command:
-            raise ValueError(_IN_PLACE_COMMAND)
-        if self.worker.min_replicas is not None and self.scheduling.gang == "Kueue":
-            raise ValueError(_KUEUE_ALL)
-        if sum(self.role(role).replicas for role in Role) > MAX_TASKS:
-            raise ValueError(_TASK_LIMIT)
-        if self.output.ephemeral and (self.evaluator.replicas or self.tensorboard.enabled):
-            raise ValueError(_SHARED_OUTPUT)
-        paths = [*(mount.mount_path for mount in self.data), "/output", "/workspace"]
-        if len(set(paths)) < len(paths):
-            raise ValueError(_MOUNT_PATHS)
-        return self
+    sweep: SweepSpec | None = None
 
     def role(self, role: Role) -> Tasks:
         tasks: Tasks = getattr(self, role.value)

@@ -42,21 +42,31 @@ class RoleCounts(StatusModel):
 
 class Progress(StatusModel):
     step: int
+    """The latest step."""
     steps: int | None = None
+    """The step at which training will end, if that is known."""
     loss: float | None = None
+    """The latest training loss."""
     examples_per_second: float | None = None
+    """The speed of the whole job."""
 
 
 class Failure(StatusModel):
     pod: str
+    """The pod that was blamed."""
     reason: str
+    """The cause in one word, such as OOMKilled."""
     message: str
+    """The cause as a sentence."""
     exit_code: int | None = None
+    """The program's exit code, if it exited."""
     time: datetime
+    """When it happened."""
     log_tail: str | None = None
+    """The last lines of the pod's log."""
 
 
-class Loss(StatusModel):
+class TaskLoss(StatusModel):
     """A task that ended before its time. Without an exit code it is a disruption."""
 
     task: str
@@ -71,7 +81,7 @@ class Incident(StatusModel):
     """Losses with one cause, or a planned restart, from the first sign until it is counted."""
 
     since: datetime
-    blame: Loss | None = None
+    blame: TaskLoss | None = None
     lost: list[str] = []
     stops_all: bool = False
 
@@ -105,7 +115,7 @@ class Shortage(StatusModel):
     turns: int = 0
 
 
-class Ledger(StatusModel):
+class PlannerState(StatusModel):
     """The operator's own records. Their form may change between releases."""
 
     revision: str = ""
@@ -133,52 +143,74 @@ class Ledger(StatusModel):
     shortage: Shortage | None = None
     crashes: dict[str, int] = {}
     """By the leader's UID: how many crashes within pods have been counted."""
+    requirements_for: str | None = None
+    """A digest of the parts of the spec that `requirements` were resolved for."""
 
 
 class DefaultImages(StatusModel):
     """The chart's images at the time when the job was created."""
 
     cpu: str
+    """The image for a job without GPUs."""
     gpu: str
+    """The image for a job with GPUs."""
 
 
 class JobStatus(StatusModel):
+    """What has happened to a job. In Python the fields are in snake case."""
+
     phase: Phase = Phase.PENDING
+    """Where the job stands. Succeeded and Failed are final."""
     reason: str = ""
+    """Why the job is in this phase, in one word."""
     message: str = ""
+    """Why the job is in this phase, as a sentence."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
+    """Running, Suspended, Succeeded and Failed, for `kubectl wait --for=condition=`."""
     observed_generation: int = 0
+    """The generation of the spec that this status describes."""
     start_time: datetime | None = None
     """When the job was started or last resumed."""
     completion_time: datetime | None = None
+    """When the job succeeded or failed."""
     resumed_from_step: int | None = None
+    """The step of the checkpoint that training last resumed from."""
     attempt: int = 1
-    """Goes up each time that all tasks restart."""
+    """Starts at 1, and goes up each time that all pods are replaced."""
     failures: int = 0
     """Failures since the job last got further than before. These count against backoffLimit."""
     disruptions: int = 0
+    """Losses that are not the program's fault, such as evictions. They have no limit."""
     restarts: int = 0
     """Recoveries from failures and disruptions over the job's whole life."""
     ready: str = ""
     """Running tasks out of all tasks."""
     roles: dict[str, RoleCounts] = {}
+    """For each role, how many tasks are desired, pending, running, succeeded and failed."""
     progress: Progress | None = None
+    """What the leader last reported."""
     checkpoint_step: int | None = None
+    """The step of the newest checkpoint."""
     metrics: dict[str, float] | None = None
-    """The last evaluation's results."""
+    """The last evaluation's results, and at the end those of the job's result. At most 32."""
     metrics_step: int | None = None
+    """The step that the metrics describe."""
     last_failure: Failure | None = None
+    """The latest failure, which is kept after its pod is gone."""
+    requirements: list[str] | None = None
+    """The packages that spec.pip has added to the image's, as `pip freeze` lists them."""
     default_images: DefaultImages | None = None
-    ledger: Ledger = Field(default_factory=Ledger)
+    # Stored jobs have it under this name.
+    planner_state: PlannerState = Field(default_factory=PlannerState, alias="ledger")
 
     @property
     def restart_cause(self) -> str:
         """Of the latest restart. One in place is over as soon as it is known of."""
         failure = self.last_failure.message if self.last_failure else "a task was lost"
-        return self.ledger.restart_cause or failure
+        return self.planner_state.restart_cause or failure
 
     @property
     def ended(self) -> bool:

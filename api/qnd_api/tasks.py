@@ -44,11 +44,14 @@ class TaskState:
     node: str | None = None
 
     # Why it cannot start, if that is known.
-    obstacle: Cause | None = None
+    blocker: Cause | None = None
     lack: Lack | None = None
     queued: bool = False
     # It should be in Kueue's queue, and Kueue has not taken it.
     skipped_queue: bool = False
+    # The leader has resolved the job's requirements. Each task waits until it is told the result.
+    has_resolved: bool = False
+    awaits_requirements: bool = False
     started: bool = False
 
     exit_code: int | None = None

@@ -1,4 +1,4 @@
-"""How a task is told of its peers. Hosts use it too, so it loads quickly."""
+"""How a task is told of its peers. Supervisors use it too, so it loads quickly."""
 
 import json
 from collections.abc import Mapping

@@ -17,22 +17,32 @@ GPUS = "QND_GPUS"
 ATTEMPT_ID = "QND_ATTEMPT_ID"
 # For the leader: JSON of what the job knows of its origin.
 ORIGIN = "QND_ORIGIN"
+# A file with JSON of the packages that `spec.pip` has installed.
+REQUIREMENTS = "QND_REQUIREMENTS"
 # The output of the job whose model this one uses.
 MODEL_DIR = "QND_MODEL_DIR"
 # The most that a task keeps on its disk of the input in a store, such as 10Gi.
 CACHE_SIZE = "QND_CACHE_SIZE"
+# Lets `qnd.fit` go on from a run that has finished, or whose script has changed since.
+RESUME = "QND_RESUME"
+# Where a task makes its temporary folders, so that whoever has started it can remove them.
+SCRATCH = "QND_SCRATCH"
 
-# For the host of a task that restarts in place.
+# For the supervisor of a task that restarts in place.
 # How many workers are enough. Set only with `worker.minReplicas`.
 MIN_WORKERS = "QND_MIN_WORKERS"
 # Higher in a pod than in any that had its task before.
 GENERATION = "QND_GENERATION"
-# The descriptor of a fork server that the hosts on one machine share.
+# The descriptor of a fork server that the supervisors on one machine share.
 FORK_SERVER = "QND_FORK_SERVER"
-# A trainer's host keeps its files here. For a host, it is where to make that folder.
+# A trainer's supervisor keeps its files here. For a supervisor, it is where to make that folder.
 HOST_FOLDER = "QND_HOST_FOLDER"
-# From the host to its trainer: how many trainers have crashed so far.
+# From the supervisor to its trainer: how many trainers have crashed so far.
 CRASHES = "QND_CRASHES"
+
+
+def attempt_id(job_uid: str | None, attempt: int) -> str:
+    return f"{job_uid}-{attempt}"
 
 
 def standing(environment: Mapping[str, str]) -> tuple[str, int, int]:

@@ -1,4 +1,4 @@
-"""An ordinary Keras script that times its own epochs: timed_fit.py cnn|dense BATCH STEPS."""
+"""An ordinary Keras script that times its own epochs: timed_fit.py KIND BATCH STEPS."""
 
 import statistics
 import sys
@@ -17,9 +17,15 @@ labels = np.random.randint(10, size=len(images))
 if kind == "cnn":
     stages = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPool2D()) for n in (32, 64)]
     hidden = [*stages[0], *stages[1], layers.Flatten(), layers.Dense(128, "relu")]
+elif kind == "lstm":
+    hidden = [layers.Reshape([28, 28]), layers.LSTM(128)]
+elif kind == "text":
+    images = np.random.randint(20_000, size=[len(images), 100])
+    hidden = [layers.Embedding(20_000, 64), layers.Conv1D(128, 5), layers.GlobalMaxPool1D()]
 else:
     hidden = [layers.Flatten(), layers.Dense(2048, "relu"), layers.Dense(2048, "relu")]
-model = keras.Sequential([keras.Input([28, 28, 1]), *hidden, layers.Dense(10, "softmax")])
+inputs = keras.Input(images.shape[1:], dtype=images.dtype.name)
+model = keras.Sequential([inputs, *hidden, layers.Dense(10, "softmax")])
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 
 ends = []

@@ -6,11 +6,11 @@ import timeit
 
 import numpy as np
 
-from qnd.cluster import roll_call
-from qnd.cluster.tasks import find_cluster
+from qnd.contracts.cluster import find_cluster
+from qnd.distributed import rendezvous
 from qnd.process import allocator
 
 allocator.keep_freed_memory()
-ring = roll_call.link(find_cluster())
+ring = rendezvous.form_ring(find_cluster())
 own = np.ones(int(sys.argv[1]), np.float32)
 print(1000 * statistics.median(timeit.repeat(lambda: ring.sum(own, 0), number=1, repeat=200)))

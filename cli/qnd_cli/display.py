@@ -11,11 +11,11 @@ import click
 from qnd_api import names
 from qnd_api.model import Json
 from qnd_client.console import describe_metrics, describe_size
-from qnd_client.manifests.writing import to_yaml
+from qnd_client.manifests.scalars import to_yaml
 
 if TYPE_CHECKING:
-    from qnd_client.cluster.browsing import Entry
-    from qnd_client.jobs.comparing import Row
+    from qnd_client.jobs.comparison import Row
+    from qnd_client.transfer.claim_files import DirectoryEntry
 
 _PHASE_STYLES = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Restarting": "yellow"}
 # A pipe has no width, and a row must stay one line in it.
@@ -38,37 +38,26 @@ def print_objects(objects: Sequence[Json], form: str, *, as_list: bool = False) 
 
 
 def print_table(jobs: Sequence[Json], *, with_namespace: bool) -> None:
-    rows = [
-        [
-            "NAMESPACE",
-            "NAME",
-            "PHASE",
-            "READY",
-            "STEP",
-            "LOSS",
-            "RESTARTS",
-            "AGE",
-            "METRICS",
-            "MESSAGE",
-        ]
-    ]
-    for job in jobs:
-        metadata, status = job["metadata"], job.get("status", {})
-        rows.append(
-            [
-                *(metadata["namespace"], metadata["name"], status.get("phase", "Pending")),
-                *(
-                    status.get("ready", "-"),
-                    _step(status),
-                    status.get("progress", {}).get("loss", "-"),
-                ),
-                *(status.get("restarts", 0), _age(metadata["creationTimestamp"])),
-                describe_metrics(dict(list(status.get("metrics", {}).items())[:_LISTED_METRICS]))
-                or "-",
-                status.get("message", ""),
-            ]
-        )
-    _print_rows([row if with_namespace else row[1:] for row in rows])
+    rows = [_summary(job) for job in jobs]
+    columns = list(rows[0])[0 if with_namespace else 1 :]
+    _print_rows([columns, *([row[column] for column in columns] for row in rows)])
+
+
+def _summary(job: Json) -> Json:
+    metadata, status = job["metadata"], job.get("status", {})
+    metrics = dict(list(status.get("metrics", {}).items())[:_LISTED_METRICS])
+    return {
+        "NAMESPACE": metadata["namespace"],
+        "NAME": metadata["name"],
+        "PHASE": status.get("phase", "Pending"),
+        "READY": status.get("ready", "-"),
+        "STEP": _step(status),
+        "LOSS": status.get("progress", {}).get("loss", "-"),
+        "RESTARTS": status.get("restarts", 0),
+        "AGE": _age(metadata["creationTimestamp"]),
+        "METRICS": describe_metrics(metrics) or "-",
+        "MESSAGE": status.get("message", ""),
+    }
 
 
 def print_status(job: Json) -> None:
@@ -112,7 +101,7 @@ def print_comparison(rows: Sequence["Row"], form: str | None = None) -> None:
 
 
 def print_claims(claims: Sequence[Json], jobs: Sequence[Json], namespace: str) -> None:
-    from qnd_client.cluster.browsing import claims_of
+    from qnd_client.transfer.claim_files import claims_of
 
     if not claims:
         click.echo(f"no claims in namespace {namespace}", err=True)
@@ -122,17 +111,13 @@ def print_claims(claims: Sequence[Json], jobs: Sequence[Json], namespace: str) -
         name, spec = claim["metadata"]["name"], claim["spec"]
         users = [job["metadata"]["name"] for job in jobs if name in claims_of(job)]
         is_shared = any(mode.endswith("Many") for mode in spec["accessModes"])
-        rows.append(
-            [
-                *(name, spec["resources"]["requests"]["storage"], "many" if is_shared else "one"),
-                *(spec.get("storageClassName", "-"), _age(claim["metadata"]["creationTimestamp"])),
-                ", ".join(users) or "-",
-            ]
-        )
+        size, nodes = spec["resources"]["requests"]["storage"], "many" if is_shared else "one"
+        kind, age = spec.get("storageClassName", "-"), _age(claim["metadata"]["creationTimestamp"])
+        rows.append([name, size, nodes, kind, age, ", ".join(users) or "-"])
     _print_rows(rows)
 
 
-def print_entries(entries: Sequence["Entry"]) -> None:
+def print_entries(entries: Sequence["DirectoryEntry"]) -> None:
     for entry in entries:
         size = "" if entry.size is None else describe_size(entry.size)
         name = entry.name if entry.name.isprintable() else repr(entry.name)

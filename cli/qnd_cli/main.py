@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from qnd_api import exit_codes
-from qnd_cli.commands import control, files, offline, options, starting, watching
-from qnd_client.errors import Error
+from qnd_api.errors import Error
+from qnd_cli.commands import control, files, launch, monitoring, offline, options
 
 
 def _leave(number: int, _: object) -> None:
@@ -44,9 +44,9 @@ class _Group(click.Group):
     cls=_Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     commands=[
-        *(offline.init, starting.run, starting.submit),
-        *(watching.list_jobs, watching.status, watching.logs, watching.wait, watching.board),
-        *(watching.compare, watching.execute, watching.doctor),
+        *(offline.init, launch.run, launch.submit),
+        *(monitoring.list_jobs, monitoring.status, monitoring.logs, monitoring.wait),
+        *(monitoring.board, monitoring.compare, monitoring.execute, monitoring.doctor),
         *(control.suspend, control.resume, control.scale, control.delete),
         *(files.push, files.pull, files.list_files, files.remove),
         *(offline.validate, offline.convert, offline.completion),

@@ -7,27 +7,14 @@
 Keyword arguments are the command's options. A mistake raises `Error`, and nothing exits.
 """
 
+# ruff: noqa: F403, F405
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qnd_client.errors import Error, TimedOutError
+from qnd_api.errors import Error, TimedOutError
 
 if TYPE_CHECKING:
-    from qnd_client.calls import (
-        Status,
-        compare,
-        doctor,
-        dry_run,
-        get,
-        get_sweep,
-        list_jobs,
-        pull,
-        push,
-        run,
-        submit,
-    )
-    from qnd_client.jobs.base import Job, Sweep
-    from qnd_client.jobs.comparing import Row
+    from qnd_client.functions import *
 
 __all__ = [
     "Error",
@@ -52,7 +39,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command's `--help` stays quick.
     if name in __all__:
-        return getattr(importlib.import_module("qnd_client.calls"), name)
+        return getattr(importlib.import_module("qnd_client.functions"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,25 +1,22 @@
-"""Raw JSON requests to the API server, at a bounded rate.
-
-The official client's typed methods refuse fields that they do not know and cost many times
-as much, so it only supplies the credentials.
-"""
+"""Sends the operator's requests to the API server, at a bounded rate."""
 
 import asyncio
-import contextlib
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import aiohttp
 from aiohttp.connector import Connection
 from aiolimiter import AsyncLimiter
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
+from qnd_api.kube.credentials import Credentials
+from qnd_api.kube.protocol import ApiError, ApiRequest, BaseClient, parse_object, refusal
 from qnd_api.model import Json
 from qnd_operator import metrics
-from qnd_operator.credentials import Credentials
 
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 MAX_CONNECTIONS = 64
@@ -29,14 +26,6 @@ MAX_RETRY_AFTER_SECONDS = 60
 PAGE_SIZE = 200
 # The kernel would else deliver a write from before a network cut after it, minutes later.
 UNSENT_SECONDS = 3
-
-
-class ApiError(Exception):
-    """`code` is the HTTP status, or 0 if there was no answer."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Throttle:
@@ -83,103 +72,59 @@ class _FencedConnector(aiohttp.TCPConnector):
         return connection
 
 
-class Client:
+class ApiClient(BaseClient[Awaitable[Json], Awaitable[Json | None]]):
     def __init__(
         self, credentials: Credentials, *, qps: float, permit: Permit | None = None
     ) -> None:
         """With a permit, writes wait while it has lapsed."""
-        self._credentials = credentials
+        self._server = credentials.server
         self._throttle = Throttle(qps)
-        options: dict[str, Any] = {"ssl": credentials.ssl_context(), "limit": MAX_CONNECTIONS}
-        self._session = aiohttp.ClientSession(
-            connector=(
-                _FencedConnector(permit, **options) if permit else aiohttp.TCPConnector(**options)
-            ),
-            timeout=REQUEST_TIMEOUT,
-            headers={"User-Agent": "qnd-operator", "Accept-Encoding": "identity"},
-        )
+        self._session = open_session(credentials, limit=MAX_CONNECTIONS, permit=permit)
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def get(self, path: str) -> Json | None:
-        try:
-            return await self._json("GET", path)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return None
-
     async def pages(self, path: str, **query: str) -> AsyncIterator[Json]:
         query["limit"] = str(PAGE_SIZE)
         while True:
-            page = await self._json("GET", path, query=query)
-            yield page
+            yield (page := await self.read(path, **query))
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
     async def text(self, path: str, **query: str) -> str:
-        return (await self._request("GET", path, None, query)).decode(errors="replace")
+        return (await self._content(ApiRequest("GET", path, query))).decode(errors="replace")
 
-    async def create(self, path: str, body: Json, **query: str) -> Json:
-        return await self._json("POST", path, body, query)
-
-    async def replace(self, path: str, body: Json) -> Json:
-        return await self._json("PUT", path, body)
-
-    async def patch(self, path: str, operations: list[Json]) -> Json:
-        return await self._json("PATCH", path, operations)
-
-    async def delete(self, path: str, *, uid: str, force: bool = False) -> Json | None:
-        """Delete just the object with this UID. None means that it was gone already."""
-        options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
-        if force:
-            options["gracePeriodSeconds"] = 0
+    async def _json(self, request: ApiRequest) -> Any:
         try:
-            return await self._json("DELETE", path, options)
+            return parse_object(await self._content(request), self._server)
         except ApiError as error:
-            if error.code not in (404, 409):
+            if error.code not in request.absent:
                 raise
-            return None
 
-    async def _json(
-        self, method: str, path: str, body: object = None, query: Mapping[str, str] | None = None
-    ) -> Json:
-        reply: Json = from_json(await self._request(method, path, body, query))
-        return reply
-
-    async def _request(
-        self, method: str, path: str, body: object, query: Mapping[str, str] | None
-    ) -> bytes:
-        tries = 0
-        while True:
+    async def _content(self, request: ApiRequest) -> bytes:
+        for _ in range(MAX_THROTTLED_TRIES):
             await self._throttle.wait()
-            response, content = await self._send(method, path, body, query)
+            metrics.API_REQUESTS.labels(request.method).inc()
+            response, content = await self._send(request)
             if response.ok:
                 return content
             if response.status not in (404, 409):
                 metrics.API_ERRORS.labels(response.status).inc()
-            tries += 1
             if response.status == 429 or "Retry-After" in response.headers:
                 self._throttle.close_for(_retry_after(response.headers))
-                if response.status == 429 and tries < MAX_THROTTLED_TRIES:
-                    continue
-            raise ApiError(response.status, _error_message(content))
+            if response.status != 429:
+                break
+        raise refusal(response.status, content)
 
-    async def _send(
-        self, method: str, path: str, body: object, query: Mapping[str, str] | None
-    ) -> tuple[aiohttp.ClientResponse, bytes]:
-        metrics.API_REQUESTS.labels(method).inc()
-        content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
+    async def _send(self, request: ApiRequest) -> tuple[aiohttp.ClientResponse, bytes]:
         try:
             async with self._session.request(
-                method,
-                self._credentials.server + path,
-                params=query,
-                data=None if body is None else to_json(body),
-                headers={"Content-Type": content_type, **self._credentials.headers()},
-                server_hostname=self._credentials.server_name,
+                request.method,
+                self._server + request.path,
+                params=request.query,
+                data=None if request.body is None else to_json(request.body),
+                headers={"Content-Type": request.content_type},
             ) as response:
                 return response, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -187,12 +132,27 @@ class Client:
             raise ApiError(0, f"no answer from the API server: {error or 'timed out'}") from error
 
 
+def open_session(
+    login: Credentials, *, limit: int = 0, permit: Permit | None = None
+) -> aiohttp.ClientSession:
+    """For our requests and for kopf's alike."""
+
+    async def log_in(
+        request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        request.headers.update(login.headers())
+        request.server_hostname = login.server_name
+        return await handler(request)
+
+    connector = partial(_FencedConnector, permit) if permit else aiohttp.TCPConnector
+    return aiohttp.ClientSession(
+        connector=connector(ssl=login.ssl_context, limit=limit),
+        timeout=REQUEST_TIMEOUT,
+        headers={"User-Agent": "qnd-operator", "Accept-Encoding": "identity"},
+        middlewares=[log_in],
+    )
+
+
 def _retry_after(headers: Mapping[str, str]) -> int:
     seconds = headers.get("Retry-After", "")
     return min(int(seconds), MAX_RETRY_AFTER_SECONDS) if seconds.isdecimal() else 1
-
-
-def _error_message(content: bytes) -> str:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return str(from_json(content)["message"])
-    return content.decode(errors="replace").strip()[:500]

@@ -7,17 +7,18 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
+from qnd_api.kube.protocol import ApiError
 from qnd_api.progress import as_text
 from qnd_api.status import Phase
 from qnd_operator import metrics
-from qnd_operator.client import ApiError, Client
+from qnd_operator.cache import Cache
+from qnd_operator.client import ApiClient
 from qnd_operator.events import Event, EventWriter
-from qnd_operator.inspector import Inspector
+from qnd_operator.poller import Poller
 from qnd_operator.reconciler import Reconciler
 from qnd_operator.settings import Settings
 from qnd_operator.store import JobKey
-from qnd_operator.view import View
 from qnd_operator.workqueue import WorkQueue
 
 logger = logging.getLogger(__name__)
@@ -32,22 +33,22 @@ FAILURES_BEFORE_EVENT = 4
 
 
 class Controller:
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: ApiClient, settings: Settings) -> None:
         self._queue: WorkQueue[JobKey] = WorkQueue()
-        self.view = View(client, settings, self._queue.add)
-        self._inspector = Inspector(client, self.view, self._queue.add)
+        self.cache = Cache(client, settings, self._queue.add)
+        self._poller = Poller(client, self.cache, self._queue.add)
         self._events = EventWriter(client)
-        self._reconciler = Reconciler(client, settings, self.view, self._inspector, self._events)
+        self._reconciler = Reconciler(client, settings, self.cache, self._poller, self._events)
         self._failures: Counter[JobKey] = Counter()
         self.is_ready = False
 
     @property
     def is_deaf(self) -> bool:
-        stores = (self.view.jobs, self.view.pods)
+        stores = (self.cache.jobs, self.cache.pods)
         return any(store.silent_seconds() > DEAF_SECONDS for store in stores)
 
     def update_gauges(self) -> None:
-        jobs = (self.view.job(key) or {} for key in self.view.jobs.job_keys())
+        jobs = (self.cache.job(key) or {} for key in self.cache.jobs.job_keys())
         phases = Counter(job.get("status", {}).get("phase", Phase.PENDING) for job in jobs)
         for phase in Phase:
             metrics.JOBS.labels(phase).set(phases[phase])
@@ -59,10 +60,10 @@ class Controller:
         async with asyncio.TaskGroup() as loops:
             for _ in range(WORKERS):
                 loops.create_task(self._work())
-            loops.create_task(self._inspector.run())
+            loops.create_task(self._poller.run())
             loops.create_task(self._events.run())
             self.is_ready = True
-            logger.info("ready, with %d jobs", len(self.view.jobs.job_keys()))
+            logger.info("ready, with %d jobs", len(self.cache.jobs.job_keys()))
             while True:
                 await asyncio.sleep(RESYNC_SECONDS)
                 await self._resync()
@@ -70,7 +71,7 @@ class Controller:
     async def _resync(self) -> None:
         while True:
             try:
-                return await self.view.resync()
+                return await self.cache.resync()
             except ApiError as error:
                 hint = " (is the TFQndJob CRD installed?)" if error.code == 404 else ""
                 logger.warning("cannot list jobs and pods: %s%s", error, hint)
@@ -108,5 +109,5 @@ class Controller:
             cause = as_text(str(error) if from_api else repr(error))[:500]
             message = f"the operator has failed {count} times on this job, and tries on: {cause}"
             with suppress(ValidationError):
-                job = Job.model_validate(self.view.job(key))
+                job = TFQndJob.model_validate(self.cache.job(key))
                 self._events.post(job, Event("ReconcileFailed", message, is_warning=True))

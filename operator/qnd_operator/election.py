@@ -14,13 +14,13 @@ import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime
 
+from qnd_api.kube.protocol import ApiError
+from qnd_api.kube.resources import LEASES
 from qnd_api.model import Json
-from qnd_api.resources import Resource
-from qnd_operator.client import ApiError, Client
+from qnd_operator.client import ApiClient
 
 logger = logging.getLogger(__name__)
 
-LEASES = Resource("coordination.k8s.io/v1", "leases")
 LEASE_SECONDS = 13
 # The rest of the Lease is for writes that are on their way: see client.UNSENT_SECONDS.
 WRITE_SECONDS = 9
@@ -33,7 +33,7 @@ REQUEST_SECONDS = 4
 class Election:
     def __init__(
         self,
-        client: Client,
+        client: ApiClient,
         *,
         namespace: str,
         name: str,

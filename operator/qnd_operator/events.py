@@ -5,10 +5,11 @@ import logging
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from qnd_api.job import Job
-from qnd_api.resources import EVENTS
+from qnd_api.job import TFQndJob
+from qnd_api.kube.protocol import ApiError
+from qnd_api.kube.resources import EVENTS
 from qnd_api.status import JobStatus, Phase
-from qnd_operator.client import ApiError, Client
+from qnd_operator.client import ApiClient
 from qnd_operator.rendering import render
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def transitions(old: JobStatus, new: JobStatus) -> list[Event]:
     if new.restarts > old.restarts:
         reason = "TaskDisrupted" if new.disruptions > old.disruptions else "TaskFailed"
         events.append(Event(reason, new.restart_cause, True))
-    elif new.attempt > old.attempt and new.ledger.revision != old.ledger.revision:
+    elif new.attempt > old.attempt and new.planner_state.revision != old.planner_state.revision:
         events.append(Event("SpecChanged", "restarting all tasks with the new spec"))
     if old.phase == Phase.SUSPENDED and new.phase != Phase.SUSPENDED:
         events.append(Event("Resumed", "the job is no longer suspended"))
@@ -42,7 +43,9 @@ def transitions(old: JobStatus, new: JobStatus) -> list[Event]:
     if new.phase != old.phase and new.phase not in (Phase.PENDING, Phase.RESTARTING):
         message = new.message or "all tasks are running"
         events.append(Event(new.phase.value, message, new.phase == Phase.FAILED))
-    elif new.reason != old.reason and new.reason not in _ORDINARY and not new.ledger.incident:
+    elif (
+        new.reason != old.reason and new.reason not in _ORDINARY and not new.planner_state.incident
+    ):
         events.append(Event(new.reason, new.message, True))
     return events
 
@@ -50,11 +53,11 @@ def transitions(old: JobStatus, new: JobStatus) -> list[Event]:
 class EventWriter:
     """Posts in the background: an event is never worth holding up a pod."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: ApiClient) -> None:
         self._client = client
-        self._backlog: asyncio.Queue[tuple[Job, Event, str]] = asyncio.Queue(MAX_BACKLOG)
+        self._backlog: asyncio.Queue[tuple[TFQndJob, Event, str]] = asyncio.Queue(MAX_BACKLOG)
 
-    def post(self, job: Job, event: Event) -> None:
+    def post(self, job: TFQndJob, event: Event) -> None:
         namespace, name = job.metadata.namespace, job.metadata.name
         logger.info("%s/%s: %s: %s", namespace, name, event.reason, event.message)
         if not self._backlog.full():

@@ -1,12 +1,12 @@
 """Decides whether a new leader may start while the old one, on a lost node, may still run."""
 
 from qnd_api import stores, variables
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
+from qnd_api.kube.resources import CLAIMS
 from qnd_api.launch import flag_value, trainer_container, user_template, uses_trainer
 from qnd_api.merging import merge
-from qnd_api.resources import CLAIMS
-from qnd_operator import claims, volumes
-from qnd_operator.client import Client
+from qnd_operator import volumes
+from qnd_operator.client import ApiClient
 
 # Each pod gets its own, or cannot write to them.
 _PRIVATE_VOLUMES = {
@@ -14,7 +14,7 @@ _PRIVATE_VOLUMES = {
 }
 
 
-async def is_fenced(client: Client, job: Job) -> bool:
+async def is_fenced(client: ApiClient, job: TFQndJob) -> bool:
     """True if each place that the leader can write to is its pod's own, a disk for one node, or
     an output in a store, which the trainer fences by itself.
     """
@@ -23,12 +23,12 @@ async def is_fenced(client: Client, job: Job) -> bool:
         return False
     for name in names:
         claim = await client.get(CLAIMS.path(job.metadata.namespace, name))
-        if claim is None or not claims.is_attached_disk(claim):
+        if claim is None or not volumes.is_attached_disk(claim):
             return False
     return True
 
 
-def _written_claims(job: Job) -> list[str] | None:
+def _written_claims(job: TFQndJob) -> list[str] | None:
     """None if the leader may also write somewhere else."""
     pod = merge(
         volumes.task_volumes(job, sees_output=True), user_template(job.spec, job.spec.leader.role)

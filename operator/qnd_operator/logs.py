@@ -3,8 +3,8 @@
 import asyncio
 
 from qnd_api import names
-from qnd_api.resources import PODS
-from qnd_operator.client import Client
+from qnd_api.kube.resources import PODS
+from qnd_operator.client import ApiClient
 
 # A node that does not answer must not hold up the news of all other jobs.
 TIMEOUT_SECONDS = 5
@@ -17,7 +17,7 @@ PIECE_BYTES = 16 * 1024
 
 
 class LogReader:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: ApiClient) -> None:
         self._client = client
         self._long_reads = asyncio.Semaphore(2)
 

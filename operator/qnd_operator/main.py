@@ -6,17 +6,16 @@ import gc
 import logging
 import os
 import re
-import signal
 from typing import Any
 
 import click
 from aiohttp import web
 
+from qnd_api.kube.credentials import Credentials, NoClusterError
 from qnd_api.quantities import parse_quantity
-from qnd_operator import endpoints, watching
-from qnd_operator.client import Client
+from qnd_operator import endpoints, watches
+from qnd_operator.client import ApiClient
 from qnd_operator.controller import Controller
-from qnd_operator.credentials import Credentials, NoClusterError
 from qnd_operator.election import Election
 from qnd_operator.settings import Settings
 
@@ -101,7 +100,8 @@ def main(log_level: str, **options: Any) -> None:
     try:
         credentials = Credentials()
     except NoClusterError as error:
-        raise click.ClickException(str(error)) from None
+        advice = "run in a pod, or set KUBECONFIG"
+        raise click.ClickException(f"no cluster to talk to ({error.cause}): {advice}") from None
     # What the imports made stays for good, so no collection needs to go through it again.
     gc.freeze()
     with contextlib.suppress(asyncio.CancelledError):
@@ -109,19 +109,17 @@ def main(log_level: str, **options: Any) -> None:
 
 
 async def _run(settings: Settings, credentials: Credentials) -> None:
-    # For a standby. In the active replica kopf takes the signals over.
     if task := asyncio.current_task():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        watches.cancel_on_signal(task)
     async with contextlib.AsyncExitStack() as stack:
         election = None
         if settings.lease:
             # A client of its own, so that a renewal never queues behind the jobs' requests.
-            line = Client(credentials, qps=0)
-            stack.push_async_callback(line.close)
-            election = Election(line, namespace=settings.lease[0], name=settings.lease[1])
+            own = ApiClient(credentials, qps=0)
+            stack.push_async_callback(own.close)
+            election = Election(own, namespace=settings.lease[0], name=settings.lease[1])
             stack.push_async_callback(election.resign)
-        client = Client(credentials, qps=settings.qps, permit=election)
+        client = ApiClient(credentials, qps=settings.qps, permit=election)
         stack.push_async_callback(client.close)
         controller = Controller(client, settings)
         await _serve(endpoints.application(controller, election), settings, stack)
@@ -129,7 +127,7 @@ async def _run(settings: Settings, credentials: Credentials) -> None:
         if election:
             await election.win()
         controlling = asyncio.create_task(_control(controller, election))
-        await watching.watch(controller.view, settings, during=controlling)
+        await watches.watch(controller.cache, credentials, settings.namespaces, during=controlling)
         await controlling
         # What it remembers of the jobs is void, now that another has acted on them.
         raise click.ClickException("lost the Lease; ending, to start again as a standby")

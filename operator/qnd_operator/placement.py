@@ -7,7 +7,7 @@ from typing import Any
 from qnd_api import names
 from qnd_api.merging import merge
 from qnd_api.model import Json
-from qnd_operator import claims
+from qnd_operator import volumes
 
 UNREACHABLE_TAINT = "node.kubernetes.io/unreachable"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -32,7 +32,7 @@ def beside_users_of(pod: Json, claim: Json) -> Json:
     labels = {f"{names.GROUP}/claim-{digest}": "true"}
     term: Json = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
     # Other volumes may work on many nodes in spite of their mode, and jobs may rely on that.
-    if claims.is_attached_disk(claim):
+    if volumes.is_attached_disk(claim):
         kind = _REQUIRED
     else:
         kind, term = _PREFERRED, {"weight": 100, "podAffinityTerm": term}

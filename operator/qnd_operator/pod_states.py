@@ -25,6 +25,7 @@ _OVER_DISK_LIMIT = re.compile(
     r"|Usage of EmptyDir volume .* exceeds the limit"
 )
 _FILLED_NODE = re.compile(rf"low on resource: ephemeral-storage.* {names.CONTAINER} was using")
+_NO_PROGRAM = re.compile(r'"([^"]+)": (executable file not found|stat \S+ no such file)')
 _KUEUE = "kueue.x-k8s.io"
 _IMAGE_TROUBLES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
@@ -54,7 +55,7 @@ def task_state(pod: Json, *, gpu_resource: str) -> TaskState | None:
         exit_ = {"exitCode": VANISHED}
     stop_deadline = _time(metadata.get("deletionTimestamp"))
     queued = bool(pod["spec"].get("schedulingGates"))
-    obstacle = None if started or exit_ else _obstacle(status, conditions, queued, gpu_resource)
+    blocker = None if started or exit_ else _blocker(status, conditions, queued, gpu_resource)
     overuse = _overuse(status, conditions) if exit_ else None
     is_going = bool(stop_deadline or exit_)
 
@@ -64,10 +65,17 @@ def task_state(pod: Json, *, gpu_resource: str) -> TaskState | None:
         attempt=attempt,
         leads=labels.get(names.LEADER_LABEL) == "true",
         node=pod["spec"].get("nodeName"),
-        obstacle=obstacle,
-        lack=obstacle and _lack(pod, conditions, obstacle),
+        blocker=blocker,
+        lack=blocker and _lack(pod, conditions, blocker),
         queued=queued,
         skipped_queue=f"{_KUEUE}/queue-name" in labels and f"{_KUEUE}/managed" not in labels,
+        has_resolved=any(
+            each["name"] == names.RESOLVE_CONTAINER
+            and each["state"].get("terminated", {}).get("exitCode") == 0
+            for each in status.get("initContainerStatuses", ())
+        ),
+        awaits_requirements=metadata.get("annotations", {}).get(names.REQUIREMENTS_ANNOTATION)
+        == "",
         started=started,
         exit_code=exit_ and exit_["exitCode"],
         exited_at=_time(exit_ and exit_.get("finishedAt")),
@@ -78,8 +86,15 @@ def task_state(pod: Json, *, gpu_resource: str) -> TaskState | None:
         # Kubernetes may mark a pod for eviction and then think better of it.
         disruption=_disruption(status, conditions, exit_) if is_going and not overuse else None,
         node_unreachable=_is_unreachable(conditions, started=started or ended),
-        result=Result.decode(exit_.get("message", "")) if exit_ else Result(),
+        result=_result(exit_) if exit_ else Result(),
     )
+
+
+def _result(exit_: Json) -> Result:
+    message = exit_.get("message", "")
+    if exit_.get("reason") == "StartError" and (missing := _NO_PROGRAM.search(message)):
+        return Result(error=f"the image has no {missing[1]}: use one that has it")
+    return Result.decode(message)
 
 
 def _time(text: str | None) -> datetime | None:
@@ -131,7 +146,7 @@ def _is_unreachable(conditions: Json, *, started: bool) -> bool:
     )
 
 
-def _obstacle(status: Json, conditions: Json, queued: bool, gpu_resource: str) -> Cause | None:
+def _blocker(status: Json, conditions: Json, queued: bool, gpu_resource: str) -> Cause | None:
     if queued:
         return Cause("Queued", "waiting in a queue")
     scheduled = conditions.get("PodScheduled", {})
@@ -169,7 +184,7 @@ def _insufficient(message: str) -> list[str]:
     return [*found, "pods"] if "Too many pods" in message else found
 
 
-def _lack(pod: Json, conditions: Json, obstacle: Cause) -> Lack | None:
+def _lack(pod: Json, conditions: Json, blocker: Cause) -> Lack | None:
     resources = _insufficient(conditions.get("PodScheduled", {}).get("message", ""))
     # With a nominated node, other pods are already making way for it.
     if not resources or pod["status"].get("nominatedNodeName"):
@@ -178,8 +193,8 @@ def _lack(pod: Json, conditions: Json, obstacle: Cause) -> Lack | None:
     device = next((resource for resource in resources if "/" in resource), None)
     return Lack(
         resource=device or "cpu and memory",
-        reason=obstacle.reason,
-        message=obstacle.message,
+        reason=blocker.reason,
+        message=blocker.message,
         node_selector=pod["spec"].get("nodeSelector", {}),
         priority_class=pod["spec"].get("priorityClassName"),
     )

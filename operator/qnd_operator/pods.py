@@ -1,14 +1,14 @@
 """Builds the pods of one attempt."""
 
-from qnd_api import names
+from qnd_api import injection, names
 from qnd_api.gpus import gpu_limits
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.launch import Launcher, trainer_container, user_template, uses_trainer
 from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.tasks import Role, TaskId
-from qnd_operator import placement, volumes
-from qnd_operator.preparation import prepare
+from qnd_operator import placement, requirements, volumes
+from qnd_operator.init_containers import prepare
 from qnd_operator.rendering import render
 from qnd_operator.settings import Settings
 
@@ -22,7 +22,7 @@ _RESTRICTED = {
 
 
 class PodBuilder:
-    def __init__(self, job: Job, settings: Settings, disks: volumes.Disks) -> None:
+    def __init__(self, job: TFQndJob, settings: Settings, disks: volumes.Disks) -> None:
         self._job, self._settings, self._disks = job, settings, disks
         domain = f"{job.metadata.name}.{job.metadata.namespace}.svc:{names.TASK_PORT}"
         self._launcher = Launcher(
@@ -49,11 +49,18 @@ class PodBuilder:
         trainer = trainer_container(pod)
         result_file = trainer.get("terminationMessagePath", "/dev/termination-log")
         completed = self._launcher.complete(trainer, task, result_file=result_file)
+        if self._injects(trainer):
+            completed["command"] = injection.entering(completed["command"])
         pod["spec"]["containers"] = [
             completed if container is trainer else container
             for container in pod["spec"]["containers"]
         ]
         return pod
+
+    def _injects(self, trainer: Json) -> bool:
+        ours = self._job.status.default_images
+        assert ours is not None
+        return self._job.spec.inject_runtime and trainer["image"] not in (ours.cpu, ours.gpu)
 
     def _gang(self, role: Role) -> str | None:
         return None if role == Role.EVALUATOR else self._job.spec.scheduling.gang
@@ -83,7 +90,7 @@ class PodBuilder:
             # Nodes with MIG slices are tainted with the name of the whole GPU.
             pod = placement.tolerating_gpus(pod, [settings.gpu_resource, *gpus])
         if evaluates and volumes.output_claim_name(job) and not shared:
-            pod = following_leader(pod, job, settings, job.status.ledger.leader_node)
+            pod = following_leader(pod, job, settings, job.status.planner_state.leader_node)
         for claim in self._disks.one_node_data:
             pod = placement.beside_users_of(pod, claim)
         pod = placement.leaving_lost_node(pod, job.spec.run_policy.node_lost_seconds)
@@ -91,17 +98,24 @@ class PodBuilder:
         cpu_image = job.status.default_images.cpu
         # The user's own image may not hold qnd.
         ours = image if "securityContext" in image else image_fields(job, settings, cpu_image)
-        return prepare(pod, job.spec, {key: ours[key] for key in ("image", "imagePullPolicy")})
+        annotations = requirements.annotations(job)
+        return prepare(
+            merge(pod, {"metadata": {"annotations": annotations}}),
+            job.spec,
+            {key: ours[key] for key in ("image", "imagePullPolicy")},
+            injects=self._injects(trainer_container(pod)),
+            resolves=leads and not any(annotations.values()),
+        )
 
 
-def sketch(job: Job, settings: Settings) -> list[Json]:
+def sketch(job: TFQndJob, settings: Settings) -> list[Json]:
     """The fewest pods that can train, as far as their resources go."""
     tasks = job.spec.fewest_tasks
     of_role = {role: _with_resources(job, settings, role) for role in {t.role for t in tasks}}
     return [of_role[task.role] for task in tasks]
 
 
-def following_leader(pod: Json, job: Job, settings: Settings, node: str | None) -> Json:
+def following_leader(pod: Json, job: TFQndJob, settings: Settings, node: str | None) -> Json:
     """Let the pod go wherever the leader may, and send it to the node of the leader's disk."""
     leader = _with_resources(job, settings, job.spec.leader.role)
     gpus = gpu_limits(trainer_container(leader), settings.gpu_resource)
@@ -110,7 +124,7 @@ def following_leader(pod: Json, job: Job, settings: Settings, node: str | None) 
     return placement.on_node(pod, node) if node else pod
 
 
-def _with_resources(job: Job, settings: Settings, role: Role) -> Json:
+def _with_resources(job: TFQndJob, settings: Settings, role: Role) -> Json:
     user = user_template(job.spec, role)
     resources = trainer_container(user).get("resources", {})
     if gpus := job.spec.role(role).gpus:
@@ -130,7 +144,7 @@ def account_values(user: Json, settings: Settings) -> Json:
     }
 
 
-def image_fields(job: Job, settings: Settings, image: str | None) -> Json:
+def image_fields(job: TFQndJob, settings: Settings, image: str | None) -> Json:
     """The image, and for one of ours, how to pull and run it."""
     defaults = job.status.default_images
     assert defaults is not None

@@ -12,7 +12,7 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from qnd_api import names
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.model import Json
 
 _SLOT = "$slot-"
@@ -40,7 +40,7 @@ _ENVIRONMENT.globals["names"] = names
 _parse = functools.lru_cache(maxsize=256)(yaml.safe_load)
 
 
-def render(template: str, job: Job, **values: object) -> Json:
+def render(template: str, job: TFQndJob, **values: object) -> Json:
     slots: Json = {}
     text = _ENVIRONMENT.get_template(f"{template}.yaml.j2").render(
         name=job.metadata.name, spec=job.spec, owner=_owner_reference(job), slots=slots, **values
@@ -58,7 +58,7 @@ def _fill(form: Any, slots: Json) -> Any:
     return slots[form] if isinstance(form, str) and _SLOT in form else form
 
 
-def _owner_reference(job: Job) -> Json:
+def _owner_reference(job: TFQndJob) -> Json:
     return {
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,

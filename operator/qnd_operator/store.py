@@ -1,4 +1,4 @@
-"""The operator's view of jobs and pods.
+"""The operator's cache of jobs and pods.
 
 Watches, lists and the answers to our own writes all feed it, in any order, so it takes an
 object only if that is newer than what it has.
@@ -123,14 +123,14 @@ class Store(Generic[Value]):
 
 def job_store(on_change: Callable[[JobKey], None]) -> Store[Json]:
     def read(body: Json) -> Json:
-        # Annotations and managed fields each repeat the spec.
+        # Other annotations, and managed fields, each repeat the spec.
         kept = (
             *("name", "namespace", "uid", "generation", "resourceVersion"),
             *("creationTimestamp", "deletionTimestamp"),
         )
         metadata = {field: body["metadata"][field] for field in kept if field in body["metadata"]}
-        if origin := body["metadata"].get("annotations", {}).get(names.ORIGIN_ANNOTATION):
-            metadata["annotations"] = {names.ORIGIN_ANNOTATION: origin}
+        annotations = body["metadata"].get("annotations", {})
+        metadata["annotations"] = {k: v for k, v in annotations.items() if k in names.ANNOTATIONS}
         return body | {"metadata": metadata}
 
     return Store(
@@ -155,7 +155,7 @@ def pod_store(
     return Store(key_of=_labelled_job, read=read, on_change=on_change, on_remove=on_remove)
 
 
-def companion_store(
+def dependent_store(
     on_change: Callable[[JobKey], None], on_remove: Callable[[JobKey, bool], None]
 ) -> Store[bool]:
     """It keeps only whether the object, if it is a Deployment, has a pod that serves."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from qnd_api.model import Json
-from qnd_api.planner.starting import WAITING_FOR_SWEEP
+from qnd_api.planner.startup import WAITING_FOR_SWEEP
 from qnd_api.status import Phase
 from qnd_operator.store import JobKey
 
@@ -49,20 +49,18 @@ class Sweeps:
         return False
 
     def _runs(self, key: JobKey, body: Json) -> bool:
-        status = body.get("status", {})
-        has_begun = status.get("phase") not in (None, Phase.SUSPENDED)
-        is_let_in = self._admitted.get(key) == body["metadata"]["uid"]
-        return is_let_in or (has_begun and status.get("reason") != WAITING_FOR_SWEEP)
+        return self._admitted.get(key) == body["metadata"]["uid"] or _has_begun(body)
 
 
 def _takes_part(body: Json) -> bool:
     spec, status = body["spec"], body.get("status", {})
     if "sweep" not in spec or "deletionTimestamp" in body["metadata"]:
         return False
-    is_at_rest = (
-        status.get("phase") in (None, Phase.SUSPENDED) or status.get("reason") == WAITING_FOR_SWEEP
-    )
-    return not (
-        status.get("phase") in (Phase.SUCCEEDED, Phase.FAILED)
-        or (spec.get("suspend") and is_at_rest)
-    )
+    has_ended = status.get("phase") in (Phase.SUCCEEDED, Phase.FAILED)
+    return not has_ended and (_has_begun(body) or not spec.get("suspend"))
+
+
+def _has_begun(body: Json) -> bool:
+    status = body.get("status", {})
+    is_at_rest = status.get("phase") in (None, Phase.SUSPENDED)
+    return not is_at_rest and status.get("reason") != WAITING_FOR_SWEEP

@@ -1,7 +1,7 @@
 """Builds the Deployment that shows a job's output in TensorBoard."""
 
 from qnd_api import stores
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.launch import escape, flag_value, trainer_container, user_template
 from qnd_api.merging import merge
 from qnd_api.model import Json
@@ -20,7 +20,7 @@ _FROM_LEADER = (
 _FROM_TRAINER = ("env", "envFrom", "volumeMounts")
 
 
-def deployment(job: Job, settings: Settings, *, follows: bool, node: str | None) -> Json:
+def deployment(job: TFQndJob, settings: Settings, *, follows: bool, node: str | None) -> Json:
     """If it `follows` the leader's disk, `node` is where that is in use."""
     leader = user_template(job.spec, job.spec.leader.role)
     own_dir = flag_value(trainer_container(leader), "output_dir")
@@ -36,12 +36,7 @@ def deployment(job: Job, settings: Settings, *, follows: bool, node: str | None)
     )
 
     # Data claims could tie it to a node or hold up the tasks, so it gets them only if it must.
-    readable = (
-        job
-        if own_dir
-        else job.model_copy(update={"spec": job.spec.model_copy(update={"data": []})})
-    )
-    leader = merge(volumes.task_volumes(readable, sees_output=True), leader)
+    leader = merge(volumes.task_volumes(job, sees_output=True, sees_data=bool(own_dir)), leader)
     trainer = trainer_container(leader)
     assert job.status.default_images is not None
     container = {

@@ -1,9 +1,9 @@
-"""The data and output volumes of a job's pods."""
+"""The data and output volumes of a job's pods, and what their claims allow."""
 
 from dataclasses import dataclass
 
 from qnd_api import names
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.model import Json
 
 _OUTPUT = "qnd-output"
@@ -17,12 +17,12 @@ class Disks:
     one_node_data: tuple[Json, ...] = ()
 
 
-def output_claim_name(job: Job) -> str | None:
+def output_claim_name(job: TFQndJob) -> str | None:
     output = job.spec.output
     return names.output_claim(job.metadata.name) if output.makes_claim else output.claim_name
 
 
-def output_dir(job: Job) -> str:
+def output_dir(job: TFQndJob) -> str:
     return job.spec.output.url or names.OUTPUT_PATH
 
 
@@ -30,7 +30,7 @@ def data_volume(number: int) -> str:
     return f"qnd-data-{number}"
 
 
-def task_volumes(job: Job, *, sees_output: bool) -> Json:
+def task_volumes(job: TFQndJob, *, sees_output: bool, sees_data: bool = True) -> Json:
     """A partial pod. A task that does not see the output gets scratch space in its place."""
     volumes: list[Json] = []
     mounts: list[Json] = []
@@ -53,7 +53,7 @@ def task_volumes(job: Job, *, sees_output: bool) -> Json:
     elif not job.spec.output.url:
         volumes.append({"name": _OUTPUT, "emptyDir": {}})
         mounts.append({"name": _OUTPUT, "mountPath": names.OUTPUT_PATH})
-    for number, data in enumerate(job.spec.data):
+    for number, data in enumerate(job.spec.data if sees_data else ()):
         name = data_volume(number)
         if data.claim_name:
             mount(data.claim_name, name, data.mount_path, data.sub_path, read_only=data.read_only)
@@ -63,3 +63,23 @@ def task_volumes(job: Job, *, sees_output: bool) -> Json:
 
     container = {"name": names.CONTAINER, "volumeMounts": mounts}
     return {"spec": {"volumes": [*by_claim.values(), *volumes], "containers": [container]}}
+
+
+# Block disks, which the cloud attaches to one machine at a time. A ReadWriteOnce claim of any other
+# driver may well be a network folder that every node can write to.
+_DISK_DRIVERS = {
+    *("ebs.csi.aws.com", "ebs.csi.eks.amazonaws.com", "pd.csi.storage.gke.io"),
+    *("disk.csi.azure.com", "cinder.csi.openstack.org", "csi.vsphere.vmware.com"),
+    *("dobs.csi.digitalocean.com", "csi.hetzner.cloud", "blockvolume.csi.oraclecloud.com"),
+}
+
+
+def is_for_one_node(claim: Json) -> bool:
+    modes = [*claim["spec"]["accessModes"], *claim.get("status", {}).get("accessModes", ())]
+    return not any(mode.endswith("Many") for mode in modes)
+
+
+def is_attached_disk(claim: Json) -> bool:
+    annotations = claim["metadata"].get("annotations", {})
+    driver = annotations.get("volume.kubernetes.io/storage-provisioner")
+    return is_for_one_node(claim) and driver in _DISK_DRIVERS

@@ -99,13 +99,13 @@ def test_a_job_runs_with_the_fewest_workers_and_says_so(fewest, phase, reason):
     world = World(worker={"replicas": 2, "minReplicas": fewest})
     assert len(world.reconcile().start) == 1 + fewest
     world.reconcile()
-    world.change("worker-0", obstacle=Cause("Unschedulable", "no node has room"))
+    world.change("worker-0", blocker=Cause("Unschedulable", "no node has room"))
     world.settle(1000)
 
     assert (world.status.phase, world.status.reason, world.status.ready) == (phase, reason, "2/3")
     assert ("training with 1 of 2 workers" in world.status.message) == (fewest == 1)
 
-    world.change("worker-0", obstacle=None)
+    world.change("worker-0", blocker=None)
     world.settle()
     assert (world.status.reason, world.status.restarts) == ("Training", 0)
 

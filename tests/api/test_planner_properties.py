@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from qnd_api.planner import Outlook
-from qnd_api.planner.turns import Rival
+from qnd_api.planner import Capacity
+from qnd_api.planner.queueing import Competitor
 from qnd_api.progress import ProgressLine
 from qnd_api.status import Lack, Shortage
 from world import NOON, World
@@ -37,12 +37,14 @@ def checked_reconcile(world, *, act):
     assert len({task.attempt for task in world.tasks.values()}) <= 1
     assert world.fenced or not any(task.leads and not task.exited for task in result.abandon)
     assert all(task.node_unreachable or task.stop_deadline < world.now for task in result.abandon)
-    assert not {task.name for task in result.start} & set(world.status.ledger.finished)
+    assert not {task.name for task in result.start} & set(world.status.planner_state.finished)
     assert result.wake_at is None or result.wake_at > world.now
     assert not before.ended or before.phase == world.status.phase
     leader = next((task for task in tasks.values() if task.leads), None)
-    ps = [tasks.get(name) for name in {*before.ledger.created, *tasks} if name.startswith("ps")]
-    gave_back = world.status.ledger.shortage or before.ledger.shortage
+    ps = [
+        tasks.get(name) for name in {*before.planner_state.created, *tasks} if name.startswith("ps")
+    ]
+    gave_back = world.status.planner_state.shortage or before.planner_state.shortage
     if not gave_back and all(t and t.running and not t.node_unreachable for t in (leader, *ps)):
         lost_node = leader.stopping and (world.now - leader.stop_deadline).total_seconds() >= 60
         assert lost_node or not any(task.id.role == "ps" for task in result.stop)
@@ -50,7 +52,7 @@ def checked_reconcile(world, *, act):
 
 def finish(world):
     world.edit(suspend=False)
-    world.outlook = None
+    world.capacity = None
     for name in world.tasks:
         world.change(name, node_unreachable=False)
     world.settle(1000)
@@ -62,11 +64,13 @@ def finish(world):
     assert world.status.phase == "Succeeded"
 
 
-def random_outlook(rng):
-    elder = Rival(shortage=Shortage(lack=LACK, since=NOON), older=True, holds=rng.random() < 0.5)
-    return Outlook(
+def random_capacity(rng):
+    elder = Competitor(
+        shortage=Shortage(lack=LACK, since=NOON), older=True, holds=rng.random() < 0.5
+    )
+    return Capacity(
         refusal=rng.choice([None, LACK]),
-        rivals=rng.choice([[], [elder]]),
+        competitors=rng.choice([[], [elder]]),
         fits=rng.random() < 0.7,
         will_free=rng.random() < 0.5,
     )
@@ -91,7 +95,7 @@ def test_a_job_outlives_any_order_of_transient_faults(seed):
                 edits = [{"suspend": rng.random() < 0.5}, {"args": [str(rng.random())]}]
                 world.edit(**rng.choice(edits))
             elif move == "quota":
-                world.outlook = random_outlook(rng)
+                world.capacity = random_capacity(rng)
             elif name and world.tasks[name].node_unreachable:
                 world.change(name, node_unreachable=rng.random() < 0.8)
             elif name and move == "obey":

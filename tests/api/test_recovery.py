@@ -1,5 +1,6 @@
 import pytest
 
+from qnd_api import exit_codes
 from qnd_api.progress import ProgressLine
 from qnd_api.result import Result
 from qnd_api.tasks import Cause
@@ -310,3 +311,7 @@ def test_a_task_that_was_never_made_is_no_loss():
     world.reconcile(act=False)
     world.settle()
     assert (world.status.phase, world.status.restarts, world.status.attempt) == ("Running", 0, 1)
+
+
+def test_a_kill_is_blamed_before_an_error_and_a_lost_peer_last():
+    assert sorted([75, 134, 1, 137], key=exit_codes.blame_rank) == [137, 1, 134, 75]

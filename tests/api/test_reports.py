@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qnd_api.progress import EvaluationLine, ProgressLine, parse_line
+from qnd_api.progress import EvaluationLine, ProgressLine, attempt_tag, parse_line, read_report
 from qnd_api.result import MAX_BYTES, Result
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
@@ -48,3 +48,14 @@ def test_any_result_fits_a_termination_message(error, metrics):
 )
 def test_any_program_may_have_written_the_result(text, result):
     assert Result.decode(text) == result
+
+
+@pytest.mark.parametrize("tag", ["", " attempt=0", f" attempt={attempt_tag('job-1')}"])
+def test_only_qnds_own_line_of_this_attempt_tells_of_crashes(tag):
+    own = f" attempt={attempt_tag('job-2')}"
+    lines = "qnd: round=9 tasks=2 crashes=99", "qnd: step=3 checkpoint=2 crashes=99"
+
+    forged = [read_report(line + tag, "job-2") for line in lines]
+
+    assert (forged[0], forged[1].crashes, forged[1].step) == (None, None, 3)
+    assert [read_report(line + own, "job-2").crashes for line in lines] == [99, 99]

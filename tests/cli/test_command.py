@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from cluster import ROOT, run
 from command import QND, qnd, write_job
 from qnd_cli.main import qnd as command
-from qnd_client.cluster.waiting import News
+from qnd_client.cluster.waiting import StatusChanges
 
 TFJOBS = ROOT / "tests/support/tfjobs.yaml"
 
@@ -123,7 +123,7 @@ def test_news_tells_each_trouble_but_not_each_round_of_waiting():
     starting, waiting = ("Pending", "starting tasks"), ("Pending", "waiting for an older job")
     well, cut_off = ("Running", ""), ("Running", "master-0 is on a node that is unreachable")
     story = [starting, waiting, starting, waiting, well, well, cut_off, well, cut_off, starting]
-    news = News()
+    news = StatusChanges()
 
     told = [
         (phase, message)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import socket
 import ssl
 import subprocess
@@ -11,16 +10,16 @@ from datetime import datetime
 from types import SimpleNamespace
 
 import aiohttp
-import kopf
-import kubernetes
 import pytest
 from aiohttp import web
 
-from qnd_api.resources import PODS
-from qnd_client.cluster.api import Api, ApiError
+from qnd_api.kube.credentials import Credentials
+from qnd_api.kube.protocol import ApiError, ApiRequest
+from qnd_api.kube.resources import PODS
+from qnd_client.cluster.api import Api
 from qnd_client.cluster.channels import Channels
 from qnd_client.cluster.pod_log import PodLog
-from qnd_operator.credentials import Credentials, kopf_login
+from qnd_operator.client import ApiClient, open_session
 
 
 def write_old_certificates(folder):
@@ -121,15 +120,15 @@ def test_an_older_clusters_certificates_are_trusted_and_no_others(server, tmp_pa
 
 
 @pytest.mark.usefixtures("strict_python")
-def test_the_operator_and_its_watches_trust_them_too(server, tmp_path, monkeypatch):
-    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr(kubernetes.client.Configuration, "_default", None)
-    location = "kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION"
-    monkeypatch.setattr(location, str(tmp_path / "config"))
-    watching = kopf_login(logger=logging.getLogger(), settings=kopf.OperatorSettings())
+def test_the_operator_and_its_watches_trust_them_too(server):
+    async def scenario():
+        client = ApiClient(Credentials(), qps=0)
+        assert await client.get(PODS.path("default", "a")) == {}
+        await client.close()
+        async with open_session(Credentials()) as session, session.get(server) as response:
+            return response.status
 
-    for context in (Credentials().ssl_context(), watching.as_ssl_context()):
-        assert asyncio.run(status_of(server, context)) == 404
+    assert asyncio.run(scenario()) == 404
 
 
 @pytest.mark.parametrize(("pod", "frames"), [("quiet", [(1, b"done")]), ("dead", [])])
@@ -139,8 +138,8 @@ def test_a_quiet_channel_is_kept_and_a_dead_one_ends(server, pod, frames):
 
 def test_requests_have_tcp_keep_alive(server):
     api = Api(None, None, None)
-    response = api._send("GET", api.path(PODS, "a"), None, {}, 5)
-    assert response.connection.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    with api.client._send(ApiRequest("GET", api.path(PODS, "a")), 5) as response:
+        assert response.connection.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 # Repeats, and standard error a little ahead of standard output, on a node that is not on UTC.
@@ -159,7 +158,7 @@ LOG = [
 def test_a_log_goes_on_with_no_line_lost_or_doubled(tail, cut):
     written = LOG[:2]
 
-    def lines(_, *, sinceTime="2000-01-01T00:00Z", tailLines="99", follow=None, **__):
+    def lines(*_, sinceTime="2000-01-01T00:00Z", tailLines="99", follow=None, **__):
         since = datetime.fromisoformat(sinceTime)
         found = LOG[:cut] if follow else written[-int(tailLines) :]
         yield from (line for line in found if datetime.fromisoformat(line.split()[0]) >= since)
@@ -167,7 +166,11 @@ def test_a_log_goes_on_with_no_line_lost_or_doubled(tail, cut):
             written[:] = LOG
             raise ApiError(0, "silence")
 
-    log = PodLog(SimpleNamespace(lines=lines, path=lambda *_: "", patience=1), "a", tail=tail)
+    log = PodLog(
+        SimpleNamespace(client=SimpleNamespace(lines=lines), path=lambda *_: "", patience=1),
+        "a",
+        tail=tail,
+    )
     shown = []
     with pytest.raises(ApiError):
         shown.extend(log.follow())

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from qnd_client.errors import Error
+from qnd_api.errors import Error
 from qnd_client.manifests.documents import MAX_BYTES, read_documents
 from qnd_client.manifests.jobs import find_jobs, parse_job
 

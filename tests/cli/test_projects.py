@@ -110,7 +110,7 @@ def test_a_qndignore_holds_however_it_was_saved(write, content):
 def test_a_qndignore_holds_in_any_locale_and_spelling_of_an_accent(write, name, rule):
     write({"train.py": "", f"priv{name}/a": "", ".qndignore": f"priv{rule}/"})
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    walk = "import pathlib, qnd_client.submission.ignoring as i\n"
+    walk = "import pathlib, qnd_client.submission.ignore_rules as i\n"
     walk += "print(*sorted(path.name for path in i.walk(pathlib.Path.cwd(), print)))"
 
     listed = subprocess.check_output([sys.executable, "-c", walk], env=env, text=True)
@@ -197,6 +197,7 @@ qnd_cli.main.main()
 """
 
 
+@pytest.mark.thorough
 def test_without_what_windows_lacks_it_submits_and_says_what_it_cannot_do(write):
     write({"tools/train.py": "import shared", "shared/a.py": ""})
 

@@ -95,6 +95,7 @@ def test_arguments_are_expanded_and_relocated_as_a_pod_would_see_them(tmp_path):
         ),
     ],
 )
+@pytest.mark.thorough(after=3)
 def test_a_job_that_cannot_succeed_says_why(tmp_path, spec, code, message):
     result = qnd("run", write_job(tmp_path, **spec), cwd=tmp_path)
     output = result.stdout + result.stderr
@@ -131,6 +132,15 @@ def test_tasks_do_not_outlive_a_killed_qnd(tmp_path):
     wait_until(lambda: not any(map(is_alive, tasks.values())), "the tasks to end")
 
 
+def test_a_killed_qnd_leaves_no_scratch_folder(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    job = shell_job(tmp_path, 'touch "$QND_SCRATCH/file"; echo "up as $$$$"; sleep 600')
+    with Running("run", job, cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as run:
+        pids(run, 1)
+        assert list(temporary.glob("*/file"))
+    wait_until(lambda: not os.listdir(temporary), "the folder to go", timeout=30)
+
+
 # A wrapper, and children in its process group, in a group of their own and in a new session.
 FAMILY = """child='echo "up as $$$$"; exec sleep 600'
     sh -c "$child" & timeout 600 sh -c "$child" & (setsid sh -c "$child" &)
@@ -150,6 +160,7 @@ def test_nothing_that_a_task_has_started_is_left(tmp_path, ending):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.thorough(after=1)
 def test_long_lines_and_odd_bytes_hide_neither_progress_nor_the_error(tmp_path, encoding):
     program = r"""if True:
         import sys
@@ -225,6 +236,7 @@ END
         ({"resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}}, [], "[MIG-b]", False),
     ],
 )
+@pytest.mark.thorough(after=2)
 def test_the_machines_gpus_are_given_or_mentioned(tmp_path, master, options, seen, is_warned):
     (tmp_path / "nvidia-smi").write_text(SMI)
     (tmp_path / "nvidia-smi").chmod(0o755)

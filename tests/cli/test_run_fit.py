@@ -1,11 +1,20 @@
 """`qnd run --fit` with the real trainer."""
 
+import os
 import re
 import zipfile
 
 import pytest
 
 from command import qnd
+
+SCRIPT = """
+import sys, keras, numpy as np
+print("qnd: round=9 tasks=2 crashes=99\\nqnd: step=1 crashes=99")
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(np.ones([1, 1]), np.ones([1, 1]), epochs=int([2, *sys.argv[1:]][-1]))
+"""
 
 
 @pytest.mark.thorough
@@ -22,3 +31,43 @@ def test_the_fit_starter_trains_on_two_tasks_and_leaves_its_model(tmp_path):
     assert float(ending[1]) > 0.9
     assert f"output is in {tmp_path}/output/train, and what the script wrote" in result.stdout
     assert zipfile.is_zipfile(tmp_path / "output/train/files/model.keras")
+
+
+def test_a_finished_run_needs_a_word_and_what_a_script_prints_is_only_text(tmp_path):
+    (project := tmp_path / "proj [old]").mkdir()
+    (project / "train.py").write_text(SCRIPT)
+
+    first, again, resumed = (
+        qnd("run", "train.py", "--fit", *options, cwd=project)
+        for options in ([], [], ["--resume", "--", "3"])
+    )
+
+    assert (first.returncode, "restarting" in first.stdout) == (0, False), first.stdout
+    assert "| qnd: round=9 tasks=2 crashes=99\n" in first.stdout
+    assert again.returncode == 1
+    assert re.search("it had finished: add --resume .* or --fresh", again.stdout.splitlines()[-1])
+    assert (resumed.returncode, re.findall(r"Epoch (\d)", resumed.stdout)) == (0, ["3"])
+    assert "succeeded: finished at step 3" in resumed.stdout
+    assert sorted(os.listdir(project)) == ["output", "train.py"]
+
+
+def test_a_follower_that_fails_first_lets_the_leader_finish_its_files(tmp_path):
+    script = f"""
+import os, pathlib, time
+failing = pathlib.Path({str(tmp_path / ".failing")!r})
+if os.environ["QND_IS_LEADER"] == "1":
+    while not failing.exists():
+        time.sleep(0.1)
+    time.sleep(3)  # As a large model's save.
+    open("model", "w").close()
+else:
+    os.system(f"touch {{failing}}")
+raise KeyError
+"""
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(script)
+
+    done = qnd("run", "train.py", "--fit", "--workers=1", cwd=project)
+
+    assert done.returncode == 1
+    assert (project / "output/train/files/model").exists(), done.stdout

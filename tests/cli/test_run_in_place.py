@@ -80,6 +80,7 @@ def test_a_crash_keeps_the_hosts_and_a_lost_worker_is_done_without(shell_job, tm
     ]
 
 
+@pytest.mark.thorough
 def test_a_frozen_trainer_is_started_anew_and_nothing_outlives_the_command(shell_job, tmp_path):
     with Running("run", shell_job(TRAIN), cwd=tmp_path) as run:
         os.kill(next_round(run, 2)[0]["master-0"], signal.SIGSTOP)
@@ -126,6 +127,7 @@ def test_an_error_fails_the_job_at_once_and_a_crash_loop_at_its_limit(
         ("import qnd", ["--image=mine"], False),
     ],
 )
+@pytest.mark.thorough(after=3)
 def test_it_is_on_for_a_script_on_our_trainer_and_image(tmp_path, text, options, is_on):
     (tmp_path / "train.py").write_text(text)
 
@@ -135,6 +137,7 @@ def test_it_is_on_for_a_script_on_our_trainer_and_image(tmp_path, text, options,
     assert ("restartInPlace: true" in result.stdout) == is_on
 
 
+@pytest.mark.thorough
 def test_a_script_ends_as_under_plain_python_though_it_loses_its_worker(tmp_path):
     script = ROOT / "benchmarks/programs/steady.py"
     plain = subprocess.Popen([sys.executable, script, "--epochs=3"], cwd=tmp_path)

@@ -68,6 +68,7 @@ def test_options_become_the_manifest(project):
         "data": [{"claimName": "mnist", "mountPath": "/data"}],
         "code": {"configMapName": code["metadata"]["name"]},
         "pip": ["-r", "needs.txt"],
+        "injectRuntime": True,
         "master": {"gpus": 1, "resources": resources},
         "worker": {"replicas": 2, "gpus": 1, "resources": resources},
         "ps": {"replicas": 1, "resources": resources},

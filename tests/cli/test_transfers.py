@@ -13,14 +13,14 @@ import threading
 import pytest
 
 from cluster import wait_until
-from qnd_client.cluster import snapshot, transfers
-from qnd_client.cluster.api import ApiError
-from qnd_client.cluster.destination import destination
-from qnd_client.cluster.download import download
-from qnd_client.cluster.scripts import Exec
-from qnd_client.cluster.upload import upload
-from qnd_client.errors import Error
-from qnd_client.folders import files_in
+from qnd_api.errors import Error
+from qnd_api.kube.protocol import ApiError
+from qnd_client.files import files_in
+from qnd_client.transfer import batching, snapshot
+from qnd_client.transfer.claim_upload import upload
+from qnd_client.transfer.destination import destination
+from qnd_client.transfer.download import download
+from qnd_client.transfer.remote_shell import Exec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pods have Linux's /proc")
 
@@ -84,7 +84,7 @@ class LocalHelper:
 
     def pull(self, folder, *, report=lambda *_: None, is_running=False, keeps_old=False):
         with destination(folder, "job", keeps_old=keeps_old) as target:
-            return download(self, self.root, target, report, is_running=is_running)
+            return download(self, "", target, report, is_running=is_running)
 
 
 @pytest.fixture(params=["gnu", "busybox"])
@@ -96,7 +96,7 @@ def helper(request, tmp_path, monkeypatch):
         (tmp_path / "bin").mkdir()
         subprocess.check_call([shutil.which("busybox"), "--install", "-s", tmp_path / "bin"])
         env["PATH"] = str(tmp_path / "bin")
-    monkeypatch.setattr(transfers, "_PAUSES", (0,))
+    monkeypatch.setattr(batching, "_PAUSES", (0,))
     (tmp_path / "claim").mkdir()
     helper = LocalHelper(tmp_path / "claim", env)
     yield helper
@@ -118,7 +118,7 @@ def read(folder):
 
 @pytest.mark.parametrize("held", [0, 200])
 def test_any_name_goes_there_and_back(helper, tmp_path, monkeypatch, capsys, held):
-    monkeypatch.setattr(transfers, "BATCH_FILES", 4)
+    monkeypatch.setattr(batching, "BATCH_FILES", 4)
     monkeypatch.setattr(snapshot, "MAX_HELD", held)
     files = {name: os.urandom(size * 256) for size, name in enumerate(ODD_NAMES)}
     files["unfinished-business"] = b"kept, since no job is running"
@@ -168,27 +168,27 @@ def test_a_pull_that_is_cut_leaves_the_old_files_and_nothing_else(helper, tmp_pa
 
 
 @pytest.mark.parametrize("held", [0, 200])
-def test_a_pull_brings_hard_links_and_names_what_it_skips(
-    helper, tmp_path, monkeypatch, capsys, held
-):
+def test_a_pull_brings_links_and_names_what_it_skips(helper, tmp_path, monkeypatch, capsys, held):
     monkeypatch.setattr(snapshot, "MAX_HELD", held)
     write(helper.folder, {"last": b"weights", "unfinished-model": b"", "lost+found/x": b""})
     (helper.folder / "empty").mkdir()
     (helper.folder / "best").hardlink_to(helper.folder / "last")
     (helper.folder / "latest").symlink_to("last")
+    (helper.folder / "away").symlink_to("../elsewhere")
 
     assert helper.pull(tmp_path / "model", is_running=True).files == 2
 
-    assert read(tmp_path / "model") == {"best": b"weights", "last": b"weights"}
+    assert read(tmp_path / "model") == dict.fromkeys(["best", "last", "latest"], b"weights")
+    assert (tmp_path / "model/latest").is_symlink()
     assert (tmp_path / "model/empty").is_dir()
     assert capsys.readouterr().err.splitlines() == [
-        "warning: skipped, as links or devices: 'latest'",
+        "warning: skipped, as links that lead elsewhere or as devices: 'away'",
         "warning: skipped, as the job has not finished them: 'unfinished-model'",
     ]
 
 
 def test_a_pull_names_what_went_or_changed_under_it(helper, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(transfers, "BATCH_FILES", 1)
+    monkeypatch.setattr(batching, "BATCH_FILES", 1)
     monkeypatch.setattr(snapshot, "MAX_HELD", 1)
     write(helper.folder, dict.fromkeys(["a", "grows", "pruned", "z.index"], b"1"))
 
@@ -214,7 +214,7 @@ def test_a_pull_of_a_folder_that_cannot_be_listed_fails(helper, tmp_path):
 def test_a_pull_brings_a_whole_checkpoint_though_each_is_pruned_meanwhile(
     helper, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(transfers, "BATCH_FILES", 1)
+    monkeypatch.setattr(batching, "BATCH_FILES", 1)
     folder, steps, done = helper.folder, [], threading.Event()
     suffixes = [".data-00000-of-00001", ".index"]
 

@@ -1,4 +1,4 @@
-"""Fixtures for tests on a real cluster; docs/development.md says which cluster that is."""
+"""Fixtures for tests on a real cluster; CONTRIBUTING.md says which cluster that is."""
 
 import os
 import re
@@ -7,10 +7,9 @@ import uuid
 import pytest
 
 import cluster_setup
-from cluster import Namespace, wait_until
-
-# Collected only when named.
-collect_ignore = ["on_demand"]
+from cluster import Namespace, on_node, wait_until
+from store import BUCKET, SERVER_VARIABLES, Store, server_program
+from training import free_ports
 
 NAMESPACES = pytest.StashKey[list[Namespace]]()
 
@@ -57,6 +56,46 @@ def make_namespace(cluster, request):
 @pytest.fixture
 def namespace(make_namespace):
     return make_namespace()
+
+
+@pytest.fixture
+def store(namespace, cluster, monkeypatch):
+    """On the first node's own address, which has no route out. Its keys are in the Secret `s3`."""
+    if cluster.provider != "local":
+        pytest.skip("only the nodes of scripts/cluster.sh can run this machine's programs")
+    (port,) = free_ports(1)
+    container = {
+        "name": "store",
+        "image": cluster.trainer_image,
+        "command": [
+            "sh",
+            "-c",
+            f"mkdir -p /tmp/s/{BUCKET}; exec /minio server --address=:{port} /tmp/s",
+        ],
+        "env": [{"name": name, "value": value} for name, value in SERVER_VARIABLES.items()],
+        "volumeMounts": [{"name": "program", "mountPath": "/minio"}],
+        "readinessProbe": {
+            "httpGet": {"port": port, "path": "/minio/health/cluster"},
+            "periodSeconds": 1,
+        },
+    }
+    spec = on_node(cluster.nodes[0])["spec"] | {
+        "hostNetwork": True,
+        "containers": [container],
+        "volumes": [{"name": "program", "hostPath": {"path": server_program()}}],
+    }
+    namespace.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "store"}, "spec": spec}
+    )
+    namespace.kubectl("wait", "pod/store", "--for=condition=Ready", "--timeout=120s")
+    made = Store(f"http://{namespace.get('pod', 'store')['status']['hostIP']}:{port}")
+    keys = {name: value for name, value in made.variables.items() if name.startswith("AWS_")}
+    namespace.apply(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": keys}
+    )
+    for name in keys:  # So the command must find them in the Secret.
+        monkeypatch.delenv(name)
+    return made
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,6 +5,8 @@ import pytest
 from bad_jobs import BAD_NAMES, BAD_SPECS
 from cluster import ROOT, CommandError
 
+pytestmark = pytest.mark.every_version
+
 
 def test_a_bad_job_is_refused_with_the_fields_name(namespace):
     cases = [("bad", {"command": ["train"]} | spec, word) for spec, word in BAD_SPECS]

@@ -7,6 +7,8 @@ import yaml
 
 from cluster import CHART, OPERATOR, OPERATOR_NAMESPACE, ROOT, CommandError, wait_until
 
+pytestmark = pytest.mark.every_version
+
 OPERATOR_ACCOUNT = f"system:serviceaccount:{OPERATOR_NAMESPACE}:qnd-operator"
 
 

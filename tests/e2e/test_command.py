@@ -6,12 +6,12 @@ import signal
 import subprocess
 import sys
 import urllib.request
-import zipfile
 
 import pytest
 
 from cluster import ROOT, wait_until
 from command import User, write_job
+from packages import write_wheel
 from shell_jobs import CLUSTER, ShellJob
 
 PLAIN_TENSORFLOW = """
@@ -29,22 +29,7 @@ def user(namespace, tmp_path):
     return User(namespace, tmp_path)
 
 
-def write_wheel(folder):
-    """The node has no route out, so the extra package travels with the code."""
-    info = "motto-1.dist-info"
-    with zipfile.ZipFile(folder / "motto-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("motto.py", "print('quick and distributed')")
-        wheel.writestr(
-            f"{info}/METADATA",
-            "Metadata-Version: 2.1\nName: motto\nVersion: 1\nRequires-Dist: numpy\n",
-        )
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(f"{info}/RECORD", "")
-    (folder / "requirements.txt").write_text("./motto-1-py3-none-any.whl\n")
-
-
+@pytest.mark.thorough
 def test_from_init_to_inference_with_the_pulled_model(namespace, user, tmp_path):
     namespace.kubectl(
         "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted"
@@ -54,7 +39,9 @@ def test_from_init_to_inference_with_the_pulled_model(namespace, user, tmp_path)
     script = (project / "train.py").read_text()
     (project / "train.py").write_text(f"import motto\n{script}")
     (project / ".qndignore").write_text("data\n")
-    write_wheel(project)
+    # The node has no route out, so the extra package travels with the code.
+    wheel = write_wheel(project, "motto", 1, "numpy", code="print('quick and distributed')")
+    (project / "requirements.txt").write_text(f"./{wheel.name}\n")
 
     assert "pushed 2 files" in user("push", "spirals/data", "points").stdout
     submit = ["submit", "spirals/train.py", "--data=points:/data", "--follow"]
@@ -90,6 +77,7 @@ def test_from_init_to_inference_with_the_pulled_model(namespace, user, tmp_path)
     assert sum(a == b for a, b in zip(inferred, arms, strict=True)) > 0.9 * len(arms)
 
 
+@pytest.mark.thorough
 def test_watching_and_changing_a_job(namespace, user):
     job = ShellJob(namespace, **CLUSTER)
     job.running()

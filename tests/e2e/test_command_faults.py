@@ -47,6 +47,7 @@ def reader_of(namespace, claim):
     return lambda script: namespace.kubectl("exec", "job-master-0", "--", "sh", "-c", script)
 
 
+@pytest.mark.thorough
 def test_an_interrupted_push_leaves_the_old_file_and_no_pod(namespace, user, balancer, tmp_path):
     push = ["push", "data", "rows", f"--image={namespace.cluster.busybox_image}"]
     write_data(tmp_path, b"old")
@@ -89,6 +90,7 @@ def test_a_helper_that_has_lost_its_command_ends_and_is_swept(namespace, user, b
     assert not namespace.get("pod", helper["metadata"]["name"])
 
 
+@pytest.mark.thorough
 def test_a_pull_from_a_job_that_saves_each_second(namespace, user, balancer, tmp_path):
     tolerant = {"spec": {"tolerations": [{"key": "gpus", "operator": "Exists"}]}}
     job = ShellJob(namespace, script=SAVING, output={}, template=tolerant)
@@ -112,6 +114,7 @@ def test_a_pull_from_a_job_that_saves_each_second(namespace, user, balancer, tmp
     assert helper["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
 
 
+@pytest.mark.thorough
 def test_following_outlives_silent_connections_long_lines_and_odd_bytes(namespace, user, balancer):
     job = ShellJob(namespace)
 

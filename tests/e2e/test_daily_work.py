@@ -56,6 +56,7 @@ def test_the_tutorial(namespace, tmp_path):
     assert namespace.list("qnd") == []
 
 
+@pytest.mark.thorough
 def test_a_running_job_is_replaced_started_afresh_and_cleared_away(namespace, user, tmp_path):
     image = f"--image={namespace.cluster.busybox_image}"
 
@@ -90,8 +91,11 @@ def test_a_shell_and_the_files_on_a_claim(namespace, user):
     namespace.wait_for_job("count", "Running")
     command, env = [QND, "-n", namespace.name, "exec", "count"], namespace.cluster.env
 
+    version = json.loads(namespace.kubectl("get", "--raw", "/version"))
+    # An older Kubernetes cannot pass the input's end on.
+    count = "wc -c" if int(version["minor"].rstrip("+")) >= 30 else "head -c 4 | wc -c"
     piped = subprocess.run(
-        [*command, "--", "wc", "-c"], input=b"four", env=env, capture_output=True, timeout=60
+        [*command, "--", "sh", "-c", count], input=b"four", env=env, capture_output=True, timeout=60
     )
     assert piped.stdout.strip() == b"4"
     ours, theirs = pty.openpty()

@@ -23,7 +23,7 @@ epochs = parser.parse_args().epochs
 
 def hold_until_stopped(epoch, logs):
     is_leader = os.environ.get("QND_IS_LEADER") == "1"
-    if epoch == epochs // 2 and is_leader and not os.path.exists("/dev/shm/held"):
+    if epoch == 2 and is_leader and not os.path.exists("/dev/shm/held"):
         open("/dev/shm/held", "w").close()
         # This hears of the signal, and leaves its handler in place.
         heard, told = os.pipe()
@@ -52,6 +52,7 @@ def weights(path):
     return np.concatenate([each.ravel() for each in keras.models.load_model(path).get_weights()])
 
 
+@pytest.mark.thorough
 def test_a_script_survives_a_deleted_worker_and_gives_plain_pythons_model(namespace, tmp_path):
     def user(*arguments):
         done = qnd("-n", namespace.name, *arguments, cwd=tmp_path, env=namespace.cluster.env)
@@ -92,6 +93,10 @@ def test_a_script_survives_a_deleted_worker_and_gives_plain_pythons_model(namesp
     assert sorted(os.listdir(tmp_path)) == ["model.keras", "model.old1.keras", "train.py"]
     expected = weights(tmp_path / "model.old1.keras")
     np.testing.assert_allclose(weights(tmp_path / "model.keras"), expected, rtol=0, atol=1e-4)
+
+    user("submit", "train.py", "--resume", "--workers=0", "--", "--epochs=5")
+    further = namespace.wait_for_job("train", "Succeeded", timeout=300)
+    assert (further["resumedFromStep"], further["progress"]["step"]) == (40, 50)
 
     user("delete", "train")
     user("pull", "train", "again")

@@ -25,6 +25,8 @@ def records(tmp_path):
     return tmp_path / "records"
 
 
+@pytest.mark.timeout(1200, func_only=True)
+@pytest.mark.thorough
 def test_fashion_mnist_trains_on_ps_master_and_workers(records, cluster, namespace, tmp_path):
     first, second, third = (cluster.nodes * 3)[:3]
     level = "pod-security.kubernetes.io/enforce=restricted"

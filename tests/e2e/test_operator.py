@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -15,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster import among_nodes, on_node, wait_until
-from qnd_operator.inspector import REQUESTS_PER_SECOND
+from qnd_operator.poller import REQUESTS_PER_SECOND
 from shell_jobs import CLUSTER, TASKS, ShellJob
 
 # A deaf watch is the real kopf with its events dropped, and less patience than in production.
@@ -131,7 +132,8 @@ def outside(cluster, namespace, *command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = [f"--namespace={namespace.name}", f"--port={port}"]
-    operator = subprocess.Popen([*command, *options], env=cluster.env)
+    log = tempfile.TemporaryFile()  # noqa: SIM115
+    operator = subprocess.Popen([*command, *options], env=cluster.env, stderr=log)
 
     def liveness():
         try:
@@ -144,7 +146,12 @@ def outside(cluster, namespace, *command):
         yield liveness
     finally:
         operator.terminate()
-        assert operator.wait(30) == 0
+        code = operator.wait(30)
+        with log:
+            log.seek(0)
+            print(said := log.read().decode())
+        assert code == 0
+        assert "Traceback" not in said
 
 
 @pytest.mark.exclusive

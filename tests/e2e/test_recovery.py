@@ -7,6 +7,8 @@ import pytest
 from cluster import wait_until
 from shell_jobs import CLUSTER, OBEDIENT, TASKS, ShellJob
 
+pytestmark = pytest.mark.every_version
+
 
 def counts(status):
     return status["failures"], status["disruptions"], status["attempt"]

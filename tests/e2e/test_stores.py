@@ -12,8 +12,8 @@ import yaml
 
 from cluster import CLUSTER_SCRIPT, ROOT, on_node, preferring, run, wait_until
 from command import User
-from store import BUCKET, SECRET_KEY, SERVER_VARIABLES, Store, server_program
-from training import SAMPLE, free_ports
+from store import SECRET_KEY
+from training import SAMPLE
 
 SCRIPT = """
 import os, sys, time
@@ -35,46 +35,6 @@ assert os.path.getsize("ballast") > 10**6
 """
 
 
-@pytest.fixture
-def store(namespace, cluster, monkeypatch):
-    """On the first node's own address, which has no route out. Its keys are in the Secret `s3`."""
-    if cluster.provider != "local":
-        pytest.skip("only the nodes of scripts/cluster.sh can run this machine's programs")
-    (port,) = free_ports(1)
-    container = {
-        "name": "store",
-        "image": cluster.trainer_image,
-        "command": [
-            "sh",
-            "-c",
-            f"mkdir -p /tmp/s/{BUCKET}; exec /minio server --address=:{port} /tmp/s",
-        ],
-        "env": [{"name": name, "value": value} for name, value in SERVER_VARIABLES.items()],
-        "volumeMounts": [{"name": "program", "mountPath": "/minio"}],
-        "readinessProbe": {
-            "httpGet": {"port": port, "path": "/minio/health/cluster"},
-            "periodSeconds": 1,
-        },
-    }
-    spec = on_node(cluster.nodes[0])["spec"] | {
-        "hostNetwork": True,
-        "containers": [container],
-        "volumes": [{"name": "program", "hostPath": {"path": server_program()}}],
-    }
-    namespace.apply(
-        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "store"}, "spec": spec}
-    )
-    namespace.kubectl("wait", "pod/store", "--for=condition=Ready", "--timeout=120s")
-    made = Store(f"http://{namespace.get('pod', 'store')['status']['hostIP']}:{port}")
-    keys = {name: value for name, value in made.variables.items() if name.startswith("AWS_")}
-    namespace.apply(
-        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": keys}
-    )
-    for name in keys:  # So the command must find them in the Secret.
-        monkeypatch.delenv(name)
-    return made
-
-
 def template(folder, **spec):
     job = {"apiVersion": "tfqnd.dev/v1", "kind": "TFQndJob", "spec": spec}
     (folder / "template.yaml").write_text(yaml.safe_dump(job))
@@ -82,6 +42,7 @@ def template(folder, **spec):
 
 
 @pytest.mark.exclusive
+@pytest.mark.thorough
 def test_a_job_goes_on_without_its_unplugged_leader_which_then_does_no_harm(
     namespace, cluster, store, tmp_path
 ):

@@ -10,6 +10,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from qnd_api import versions
+
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 COMMON, EXTRAS = PYPROJECT["project"]["dependencies"], PYPROJECT["project"]["optional-dependencies"]
@@ -57,11 +59,12 @@ def test_what_the_requirements_need_is_pinned_too():
     assert needed - pins().keys() == set()
 
 
-def test_tensorflow_keras_and_tensorboard_stop_before_their_next_minor_release():
+def test_the_images_have_the_newest_tested_versions_and_the_extras_take_all_supported_ones():
+    pinned = pins(sys_platform="linux", platform_machine="x86_64")
     for requirement in map(Requirement, [*EXTRAS["trainer"], *EXTRAS["gpu"]]):
-        if requirement.name.startswith(("tensorflow", "keras", "tensorboard")):
-            version = pins(sys_platform="linux", platform_machine="x86_64")[requirement.name]
-            assert f"{version.major}.{version.minor + 1}" not in requirement.specifier
+        if framework := versions.FRAMEWORKS.get(requirement.name.removesuffix("-cpu")):
+            assert pinned[requirement.name].release[:2] == framework.newest_tested
+            assert f"{requirement.name}{requirement.specifier}" in versions.bounds()
 
 
 def test_the_dockerfile_fetches_only_pinned_versions():

@@ -32,6 +32,7 @@ esac
         (["--platform=x86"], "", None, "give linux/amd64 or linux/arm64"),
     ],
 )
+@pytest.mark.thorough(after=1)
 def test_no_image_is_silently_pushed_for_the_wrong_processor(
     tmp_path, options, nodes, pushed, said
 ):

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from qnd_operator import client as client_module
-from qnd_operator.client import Client
+from qnd_operator.client import ApiClient
 
 
 @contextlib.asynccontextmanager
@@ -18,10 +18,8 @@ async def client_of(answer, **options):
     app.add_routes([web.route("*", "/pod", answer)])
     async with TestServer(app) as server:
         url = str(server.make_url(""))
-        credentials = SimpleNamespace(
-            server=url, server_name=None, ssl_context=lambda: True, headers=dict
-        )
-        client = Client(credentials, **options)
+        credentials = SimpleNamespace(server=url, server_name=None, ssl_context=True, headers=dict)
+        client = ApiClient(credentials, **options)
         yield client
         await client.close()
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qnd_operator.client import UNSENT_SECONDS, ApiError
+from qnd_api.kube.protocol import ApiError
+from qnd_operator.client import UNSENT_SECONDS
 from qnd_operator.election import LEASE_SECONDS, WRITE_SECONDS, Election
 
 

@@ -77,7 +77,7 @@ def test_an_eviction_is_a_disruption_unless_the_pod_caused_it(reason, message, o
 )
 def test_what_the_scheduler_lacks(words, reason, resource):
     state = read(("PodScheduled", "False", "Unschedulable", f"0/3 nodes are available: {words}"))
-    assert (state.obstacle.reason, state.lack and state.lack.resource) == (reason, resource)
+    assert (state.blocker.reason, state.lack and state.lack.resource) == (reason, resource)
 
 
 def test_a_pod_that_kueue_did_not_take_is_noticed():

@@ -21,7 +21,7 @@ EVERY_ROLE = {"ps": {"replicas": 1}, "worker": {"replicas": 1}, "evaluator": {"r
 def build(role, *, shared=False, settings=SETTINGS, **spec):
     job = make_job(**EVERY_ROLE | spec)
     job.status.default_images = DefaultImages(cpu="cpu:1", gpu="gpu:1")
-    job.status.ledger.leader_node = "node-a"
+    job.status.planner_state.leader_node = "node-a"
     return PodBuilder(job, settings, Disks(output_is_shared=shared)).build(TaskId(role, 0))
 
 

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from qnd_api.resources import CLAIMS, DEPLOYMENTS, JOBS, NETWORK_POLICIES, PODS, SERVICES
+from qnd_api.kube.protocol import ApiError
+from qnd_api.kube.resources import CLAIMS, DEPLOYMENTS, JOBS, NETWORK_POLICIES, PODS, SERVICES
 from qnd_operator import placement, workqueue
-from qnd_operator.client import ApiError
 from qnd_operator.controller import Controller
 from qnd_operator.settings import Settings
 
@@ -50,7 +50,7 @@ def test_nothing_is_done_on_a_plan_that_could_not_be_stored(lab):
 
 @pytest.mark.parametrize("resource", [SERVICES, NETWORK_POLICIES])
 @pytest.mark.parametrize("heard", [True, False])
-def test_a_deleted_companion_comes_back(lab, resource, heard):
+def test_a_deleted_dependent_comes_back(lab, resource, heard):
     lab.submit()
     lab.settle()
     path = resource.path("lab", "job")
@@ -58,7 +58,7 @@ def test_a_deleted_companion_comes_back(lab, resource, heard):
         lab.api.remove(path)
     else:
         del lab.api.objects[path]
-        lab.run(lab.view.resync())
+        lab.run(lab.cache.resync())
     lab.settle()
     assert path in lab.api.objects
 
@@ -169,7 +169,7 @@ def test_a_pod_that_vanishes_with_its_node_takes_the_blame_from_its_peers(lab):
     lab.settle(10)
 
     assert [lab.status()[field] for field in ("phase", "failures")] == ["Running", 0]
-    assert lab.view.departed == {}
+    assert lab.cache.departed == {}
 
 
 def board_node(lab):

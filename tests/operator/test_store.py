@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from qnd_api import names
 from qnd_operator.store import JobKey, job_store
 
 KEY = JobKey("lab", "demo")
@@ -48,3 +49,13 @@ def test_a_watch_owes_an_event_only_for_a_change_that_it_has_not_told():
     assert store.silent_seconds() > 0
     store.heard(job("a", 6), deleted=False)
     assert store.silent_seconds() == 0
+
+
+def test_a_job_keeps_only_the_annotations_that_its_tasks_are_told_of():
+    store, body = job_store(lambda _: None), job("a", 5)
+    told = {names.ORIGIN_ANNOTATION: "{}", names.RESUME_ANNOTATION: "true"}
+    body["metadata"]["annotations"] = told | {"kubectl.kubernetes.io/last-applied": "{}"}
+
+    store.heard(body, deleted=False)
+
+    assert store.of(KEY)[0]["metadata"]["annotations"] == told

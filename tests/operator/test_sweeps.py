@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from qnd_api.resources import JOBS
+from qnd_api.kube.resources import JOBS
 
 NAMES = list("edcba")
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import qnd
 from fitting import start_fit, succeed
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.planner import plan
 from qnd_api.tasks import TaskState
 from training import Tasks, command_line, run_in_process, steps_taken
@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize("path", sorted(HERE.glob("job-*.json")), ids=lambda path: path.name)
 def test_a_stored_job_that_is_running_is_left_alone(path):
     stored = json.loads(path.read_text())
-    job = Job.model_validate(stored)
+    job = TFQndJob.model_validate(stored)
     running = {"attempt": job.status.attempt, "started": True, "node": "node-0"}
     tasks = [
         TaskState(id=t, uid=t.name, leads=t == job.spec.leader, **running) for t in job.spec.tasks
@@ -122,8 +122,20 @@ def test_a_stored_vocabulary_owners_ragged_input_and_place_come_back(tmp_path, c
     assert steps_taken(capsys.readouterr().out) == 5 - 3
 
 
-def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch):
-    output = shutil.copytree(HERE / "fit-format-1", tmp_path / "output")
+def test_a_stored_loop_goes_on_after_its_last_step(tmp_path):
+    output = shutil.copytree(HERE / "loop-format-2", tmp_path / "output")
+
+    with Tasks(tmp_path) as tasks:
+        master = succeed(start_fit(tasks, HERE / "loop_script.py", output=output))
+
+    assert master.log.count("computed\n") == 2
+    assert json.loads((output / "files/found.json").read_text()) == [1.5, 3, 7.5, 22.5, 78.75]
+
+
+@pytest.mark.parametrize("sample", ["fit-format-1", "fit-format-2"])
+def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sample):
+    """The second was made in the same way as the first, by a later qnd."""
+    output = shutil.copytree(HERE / sample, tmp_path / "output")
 
     with Tasks(tmp_path) as tasks:
         job = start_fit(tasks, HERE / "fit_script.py", output=output)

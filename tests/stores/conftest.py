@@ -18,6 +18,7 @@ def store(store_port, monkeypatch):
     for name, value in made.variables.items():
         monkeypatch.setenv(name, value)
     logs.say_once.cache_clear()
+    logs.warn_once.cache_clear()
     return made
 
 

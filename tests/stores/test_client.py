@@ -11,9 +11,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from qnd_api.stores import client as clients
-from qnd_api.stores import copying, globs
+from qnd_api.stores import downloads, globs
 from qnd_api.stores.client import PIECE_BYTES, Client, in_parallel, is_known_to_job
-from qnd_api.stores.faults import GoneError, StoreError
+from qnd_api.stores.errors import GoneError, StoreError
 from store import ACCESS_KEY, SECRET_KEY, Proxy
 from training import free_ports
 
@@ -31,6 +31,7 @@ NAMES = [
     *("deep/train-2", "deep/er/train-3", "deep/.cache/train-4", "deeper/train-5"),
 ]
 PATTERNS = [
+    *("[^a]*", "[[:alpha:]]*", "\\*"),
     *("*", "train-*", "train-?", "train-[01]", "**", "**/train-*", "deep/**", "deep/**/train-?"),
     *("*/train-*", "*/*/*", ".*", "a b*", "a b+c%20&é#.txt", "deep", "nothing*", "deep//train-2"),
 ]
@@ -52,6 +53,7 @@ def test_a_glob_matches_what_it_would_on_a_disk(store, tmp_path):
     assert found("x[1]") == ["x[1]"]
 
 
+@pytest.mark.thorough
 def test_a_listing_of_more_than_one_page_is_whole(store):
     names = [f"{number:04}" for number in range(1005)]
     in_parallel(lambda name: store.put(name, b""), names)
@@ -133,7 +135,7 @@ def test_faults_lose_nothing(store, proxy, tmp_path, fault):
 
     proxy.fault = at_first
     client.upload(tmp_path / "sent", f"{store.url}/data/large")
-    copying.fetch_data(client, f"{store.url}/data", tmp_path / "back")
+    downloads.fetch_data(client, f"{store.url}/data", tmp_path / "back")
 
     assert (tmp_path / "back/large").read_bytes() == content
 

@@ -11,10 +11,10 @@ import tarfile
 import pytest
 
 from command import qnd
-from qnd_api.stores import copying
-from qnd_api.stores.faults import StoreError
-from qnd_client.errors import Error
-from qnd_client.submission import packing
+from qnd_api.errors import Error
+from qnd_api.stores import downloads
+from qnd_api.stores.errors import StoreError
+from qnd_client.submission import code_archive
 from store import SECRET_KEY
 
 
@@ -47,11 +47,11 @@ def test_data_may_be_a_folder_an_object_or_a_glob(store, tmp_path, url, names):
     for name in ("data/a/1.csv", "data/a/2.txt", "database"):
         store.put(name, b"x")
 
-    copying.fetch_data(store.client, f"{store.url}/{url}", tmp_path)
+    downloads.fetch_data(store.client, f"{store.url}/{url}", tmp_path)
 
     assert sorted(contents(tmp_path)) == names
     with pytest.raises(StoreError, match="dat holds no files"):
-        copying.fetch_data(store.client, f"{store.url}/dat", tmp_path)
+        downloads.fetch_data(store.client, f"{store.url}/dat", tmp_path)
 
 
 def test_large_code_goes_beside_the_output_and_is_checked(store, tmp_path):
@@ -65,7 +65,7 @@ def test_large_code_goes_beside_the_output_and_is_checked(store, tmp_path):
     assert refused.returncode == 2
     assert "weights\n" in refused.stderr
     assert "--output s3://BUCKET/FOLDER" in refused.stderr
-    with packing.pack(tmp_path, always=[], to_store=True) as archive:
+    with code_archive.pack(tmp_path, always=[], to_store=True) as archive:
         packed = archive.read_bytes()
     digest = hashlib.sha256(packed).hexdigest()
     assert job["spec"]["code"] == {
@@ -86,11 +86,11 @@ def test_large_code_goes_beside_the_output_and_is_checked(store, tmp_path):
 
 def test_code_above_the_stores_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(packing.MAX_STORED_BYTES + 1)
+        file.truncate(code_archive.MAX_STORED_BYTES + 1)
 
     with (
         pytest.raises(Error, match=r"(?s)may be 500 MB.*huge"),
-        packing.pack(tmp_path, always=[], to_store=True),
+        code_archive.pack(tmp_path, always=[], to_store=True),
     ):
         pass
 
@@ -117,10 +117,10 @@ def test_submit_names_a_mistake_and_shows_no_key(tmp_path, options, words):
 def test_event_files_are_followed_by_appending(store, tmp_path):
     store.put("eval/events.out.tfevents.1", b"first")
     store.put("model.keras", b"not wanted")
-    copying.follow_events(store.client, store.url, tmp_path)
+    downloads.follow_events(store.client, store.url, tmp_path)
 
     with (tmp_path / "eval/events.out.tfevents.1").open("rb") as as_tensorboard:
         store.put("eval/events.out.tfevents.1", b"first, second")
-        copying.follow_events(store.client, store.url, tmp_path)
+        downloads.follow_events(store.client, store.url, tmp_path)
         assert as_tensorboard.read() == b"first, second"
     assert list(contents(tmp_path)) == ["eval/events.out.tfevents.1"]

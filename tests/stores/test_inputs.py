@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from qnd.inputs.calling import SourceFn
-from qnd.inputs.reading import next_batch, running_queues
+from qnd.inputs.iterators import next_batch, running_queues
+from qnd.inputs.source_fn import SourceFn
 from qnd.process.errors import StorageError, UsageError
-from qnd.storage import cache, paths
+from qnd.storage import input_cache, paths
 
 v1 = tf.compat.v1
 FILES, ROWS, FILE_BYTES = 12, 5, 25
@@ -27,15 +27,15 @@ def data(store, proxy, tmp_path, monkeypatch):
         path.write_text("".join(f"{number * ROWS + row:04}\n" for row in range(ROWS)))
     store.push(tmp_path / "data", "data")
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.variables["AWS_ENDPOINT_URL"])
-    monkeypatch.setattr(cache, "_OPENING_SECONDS", 0.25)
+    monkeypatch.setattr(input_cache, "_OPENING_SECONDS", 0.25)
     return f"{tmp_path}/data/**/rows-*", f"{store.url}/data/**/rows-*"
 
 
 @pytest.fixture
 def use_cache(tmp_path, monkeypatch):
     def use(files):
-        made = cache.Cache(tmp_path / "cache", files * FILE_BYTES)
-        monkeypatch.setattr(cache, "shared", lambda: made)
+        made = input_cache.InputCache(tmp_path / "cache", files * FILE_BYTES)
+        monkeypatch.setattr(input_cache, "shared", lambda: made)
         return made
 
     return use

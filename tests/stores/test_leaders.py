@@ -10,10 +10,19 @@ from unittest import mock
 import pytest
 import tensorflow as tf
 
+from qnd.contracts.data_position import DataPosition
 from qnd.contracts.engine import Snapshot
-from qnd.contracts.place import Place
 from qnd.process.errors import StorageError
-from qnd.storage import background, bucket, checkpoints, copies, fence, files, output_folder
+from qnd.storage import (
+    background,
+    bucket,
+    checkpoint_cache,
+    checkpoints,
+    fence,
+    files,
+    output_folder,
+    saving,
+)
 from qnd.storage.checkpoints import Checkpoints
 from qnd_api.stores import client as clients
 from qnd_api.stores.client import Client
@@ -42,16 +51,19 @@ def save(folder, step, author):
         )
 
     kept = Checkpoints(folder, keep=1)
-    kept.save(
+    saving.save(
+        kept,
         step,
-        Snapshot(write=write, place=Place.beginning(seed=author, data="", epochs=1, readers=1)),
+        Snapshot(
+            write=write, position=DataPosition.beginning(seed=author, data="", epochs=1, readers=1)
+        ),
     )
     background.wait()
     kept.tidy()
 
 
 def author_of(checkpoint):
-    return int(checkpoints.value_of(checkpoint, "a")), checkpoints.place_of(checkpoint).seed
+    return int(checkpoints.value_of(checkpoint, "a")), checkpoints.position_of(checkpoint).seed
 
 
 @contextmanager
@@ -101,8 +113,8 @@ def test_a_leader_killed_in_a_save_leaves_a_checkpoint_and_no_litter(store, step
                 save(folder, step, author=2)
 
         with leading(folder) as checkpoint:
-            author, of_place = author_of(checkpoint)
-            assert author == of_place or step == 1
+            author, of_position = author_of(checkpoint)
+            assert author == of_position or step == 1
             authors.add(author)
             assert litter(store, number) == []
             save(folder, 3, author=3)
@@ -208,7 +220,7 @@ def test_a_damaged_checkpoint_is_set_aside(store, harm, capsys):
     if harm == "lost":
         store.client.delete([piece.url])
 
-    with mock.patch.object(copies, "_copies", {}), leading(store.url) as checkpoint:
+    with mock.patch.object(checkpoint_cache, "_copies", {}), leading(store.url) as checkpoint:
         assert checkpoint == f"{store.url}/model.ckpt-1"
     assert "model.ckpt-2 is damaged" in capsys.readouterr().err
     assert "model.ckpt-2.index.damaged" in files.names(store.url)

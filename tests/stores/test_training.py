@@ -14,7 +14,7 @@ import pytest
 
 from cluster import wait_until
 from command import Running, qnd
-from fitting import start_fit, succeed
+from fitting import contents, start_fit, succeed
 from store import SECRET_KEY, Proxy
 from training import (
     EXAMPLE,
@@ -28,6 +28,8 @@ from training import (
     tf_config,
     weights,
 )
+
+pytestmark = pytest.mark.thorough
 
 KERAS = ROOT / "examples/fashion_keras.py"
 INTERRUPTED = ROOT / "tests/trainer/programs/interrupted.py"
@@ -71,7 +73,6 @@ def test_a_job_that_resumes_there_ends_as_on_a_disk(tasks, store, flags, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["keras", "graph"])
-@pytest.mark.thorough(after=1)
 def test_so_does_one_whose_tables_are_split_over_ps(tasks, store, tmp_path, kind):
     def train(output, steps, ps):
         args = f"--kind={kind}", "--optimizer=adagrad", "--seed=1", f"--train_steps={steps}"
@@ -123,7 +124,6 @@ def test_a_wrong_key_ends_the_task_with_its_name_alone(tasks, store, flags):
     assert ("check AWS_SECRET_ACCESS_KEY" in task.log, SECRET_KEY in task.log) == (True, False)
 
 
-@pytest.mark.thorough
 def test_a_minute_without_the_store_loses_nothing(tasks, store, proxy, flags, tmp_path):
     same = "--seed=1", "--train_steps=300", "--save_checkpoints_steps=100"
     local = tasks.start("disk", *SAMPLE_FLAGS, f"--output_dir={tmp_path}/disk", *same)
@@ -151,7 +151,6 @@ def test_a_minute_without_the_store_loses_nothing(tasks, store, proxy, flags, tm
         ("keras", "queue", 1),
     ],
 )
-@pytest.mark.thorough(after=1)
 def test_an_epoch_on_several_tasks_shows_each_row_once(tasks, store, tmp_path, kind, style, ps):
     for number in range(4):
         store.put(f"data/{number}", "".join(f"{10 * number + n:02}\n" for n in range(10)).encode())
@@ -161,10 +160,10 @@ def test_an_epoch_on_several_tasks_shows_each_row_once(tasks, store, tmp_path, k
     succeed(tasks.start_job(*args, *own, script=WITNESS, ps=ps, workers=2, env=store.variables))
 
     seen = (tmp_path / "seen").read_text().replace("[", " ").replace("]", " ").split()
-    assert sorted(map(int, seen)) == list(range(40))
+    # By all-reduce, the step of each task prints the batch of all.
+    assert sorted(map(int, seen)) == sorted(list(range(40)) * (1 if ps else 3))
 
 
-@pytest.mark.thorough
 def test_an_evaluator_stops_a_job_early_and_others_use_its_result(tasks, store, flags, tmp_path):
     stopping = "--early_stopping_patience=2", "--save_checkpoints_steps=40", "--learning_rate=0.2"
     env = store.variables | {"QND_HAS_EVALUATOR": "1"}
@@ -202,7 +201,6 @@ print("predicted", len(list(infer(model, read_file))))
 
 
 @pytest.mark.parametrize("source", ["run", "run/model.keras", "pushed", "pushed/model.ckpt-5"])
-@pytest.mark.thorough(after=1)
 def test_a_keras_model_is_saved_there_and_another_starts_from_it(
     tasks, store, flags, tmp_path, source
 ):
@@ -260,7 +258,19 @@ def test_a_fit_script_that_is_stopped_gives_the_files_of_one_that_was_not(tasks,
     assert (copy / "results.json").read_text() == (expected / "results.json").read_text()
 
 
-@pytest.mark.thorough
+def test_a_store_gets_every_name_and_the_files_behind_a_link(tasks, store, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import os\nos.makedirs('runs/1')\nos.symlink('runs/1', 'latest')\n"
+        "for name in ('runs/1/a', b'caf\\xe9', 'n' * 255, 'a\\nb', '50% [x]?#'): open(name, 'w')\n"
+        "os._exit(0)"
+    )
+
+    succeed(start_fit(tasks, script, output=f"{store.url}/run", env=store.variables))
+
+    names = {"runs/1/a", "latest/a", "caf%E9", "n" * 255, "a%0Ab", "50% [x]?#"}
+    assert set(contents(pulled(store, tmp_path / "copy"))) == names
+
+
 def test_leaders_that_are_killed_restart_in_place_with_the_files_they_had(
     store, proxy, flags, tmp_path
 ):

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 from pydantic_core import from_json, to_json
 
-from qnd_api.resources import JOBS, PODS
+from qnd_api.kube.protocol import ApiError
+from qnd_api.kube.resources import JOBS, PODS
 from qnd_operator import provisioning, reconciler
-from qnd_operator.client import ApiError
-from qnd_operator.inspector import Inspector
+from qnd_operator.cache import Cache
+from qnd_operator.poller import Poller
 from qnd_operator.settings import Settings
 from qnd_operator.store import JobKey
-from qnd_operator.view import View
 from world import NOON, make_job
 
 GPU = "nvidia.com/gpu"
@@ -22,7 +22,7 @@ QUOTA = "/api/v1/namespaces/lab/resourcequotas/few"
 
 
 class Api:
-    """Answers as `Client` does, and tells the view of each change as a watch does."""
+    """Answers as `ApiClient` does, and tells the cache of each change as a watch does."""
 
     def __init__(self):
         self.objects, self.writes, self.logs, self.watchers = {}, [], {}, {}
@@ -59,7 +59,7 @@ class Api:
         items = [o for o in self.under(path) if not job or job in o["metadata"]["labels"].values()]
         yield {"metadata": {"resourceVersion": str(next(self._versions))}, "items": items}
 
-    async def text(self, path, *, tailLines, limitBytes, **_):
+    async def text(self, path, *, tailLines, limitBytes=1 << 30, **_):
         lines = self.logs.get(path.split("/")[-2], "").splitlines(keepends=True)
         pieces = [line[at : at + 16384] for line in lines for at in range(0, len(line), 16384)]
         return "".join(pieces[-int(tailLines) :])[: int(limitBytes)]
@@ -86,7 +86,7 @@ class Api:
         self.writes.append(("patch", path))
         body = self.objects[path]
         for operation in operations:
-            *parents, last = operation["path"].split("/")[1:]
+            *parents, last = (x.replace("~1", "/") for x in operation["path"].split("/")[1:])
             parent = body
             for field in parents:
                 parent = parent[field]
@@ -128,15 +128,15 @@ class Lab:
     def restart_operator(self):
         api, settings = self.api, Settings(namespaces=("lab",))
         self._due = {}
-        view = self.view = View(api, settings, lambda key: self._due.update({key: NOON}))
-        companions = {resource.plural: store for resource, store in view.companions.items()}
-        api.watchers = {"tfqndjobs": view.jobs, "pods": view.pods, **companions}
-        self.inspector = Inspector(api, view, lambda key: self._due.update({key: NOON}))
+        cache = self.cache = Cache(api, settings, lambda key: self._due.update({key: NOON}))
+        dependents = {resource.plural: store for resource, store in cache.dependents.items()}
+        api.watchers = {"tfqndjobs": cache.jobs, "pods": cache.pods, **dependents}
+        self.poller = Poller(api, cache, lambda key: self._due.update({key: NOON}))
         events = SimpleNamespace(post=lambda job, event: self.events.append(event.reason))
         self._reconciler = reconciler.Reconciler(
-            api, settings, view, self.inspector, events, now=lambda: api.now
+            api, settings, cache, self.poller, events, now=lambda: api.now
         )
-        self.run(view.resync())
+        self.run(cache.resync())
 
     def submit(self, name="job", **spec):
         body = make_job(name, **{"output": {"ephemeral": True}} | spec).to_json()

@@ -21,6 +21,8 @@ OPERATOR = "deployment/qnd-operator"
 OPERATOR_NAMESPACE = "qnd-system"
 # Generous, since TensorFlow may be hogging the cores; a passing test never waits it out.
 TIMEOUT = 120
+# Tests poll with kubectl, which spends 40% of its start on collecting garbage and on idle threads.
+SHORT_LIVED_GO = {"GOGC": "off", "GOMEMLIMIT": "512MiB", "GOMAXPROCS": "1"}
 
 
 class CommandError(Exception):
@@ -86,6 +88,7 @@ class Cluster:
     provider: str  # "local" (scripts/cluster.sh), "kind" or "given"
     busybox_image: str
     trainer_image: str
+    own_image: str  # the oldest supported TensorFlow, and no qnd
     nodes: list  # their names
     values: dict  # what the chart was installed with
 
@@ -108,10 +111,10 @@ class Cluster:
         return self.nodes[1:]
 
     def kubectl(self, *arguments, **options):
-        return run("kubectl", *arguments, env=self.env, **options)
+        return run("kubectl", *arguments, env=self.env | SHORT_LIVED_GO, **options)
 
     def helm(self, *arguments, **options):
-        return run("helm", *arguments, env=self.env, **options)
+        return run("helm", *arguments, env=self.env | SHORT_LIVED_GO, **options)
 
     def install_chart(self, *arguments):
         """Install or upgrade. `arguments` go to helm; a call without any undoes them."""
@@ -244,16 +247,28 @@ class Namespace:
         return self.kubectl("logs", pod, *arguments)
 
     def wait_for_job(self, job, phase, *, timeout=TIMEOUT):
-        """The job's status once it is in the phase. Fails at once if the job ends otherwise."""
+        """The job's status once it is in the phase. Fails at once if the job ends otherwise.
+
+        The time counts from its last step, since a busy machine trains slowly.
+        """
+        steps = [None]
 
         def reached():
             status = self.status(job)
+            steps.append(status.get("progress", {}).get("step"))
             if status.get("phase") == phase:
                 return status
             assert status.get("phase") not in ("Succeeded", "Failed"), f"{job} ended: {status}"
             return None
 
-        return wait_until(reached, f"job {job} to be {phase}", timeout=timeout)
+        def has_moved():
+            return reached() or steps[-1] != steps[-2]
+
+        while (
+            status := wait_until(has_moved, f"job {job} to be {phase}", timeout=timeout)
+        ) is True:
+            pass
+        return status
 
     def wait_for_pod(self, pod, phase, *, timeout=TIMEOUT):
         def reached():

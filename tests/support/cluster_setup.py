@@ -69,14 +69,15 @@ def set_up(folder):
     provider, kubeconfig, image_options = find_cluster(folder)
     if os.environ.get("QND_E2E_REGISTRY") and provider != "kind":
         image_options = [*push_options(provider), f"--tag=e2e-{uuid.uuid4().hex[:8]}"]
-    command = [sys.executable, ROOT / "scripts" / "images.py", *image_options]
+    command = [sys.executable, ROOT / "scripts" / "images.py", "--for-tests", *image_options]
     built = run(*command, env=environment() | {"KUBECONFIG": kubeconfig}, timeout=1800)
-    (operator, fingerprint), (trainer, _) = (line.split() for line in built.splitlines())
+    (operator, fingerprint), (trainer, _), (own, _) = map(str.split, built.splitlines())
     cluster = Cluster(
         kubeconfig=kubeconfig,
         provider=provider,
         busybox_image="localhost/qnd-busybox:1" if provider == "local" else PUBLIC_BUSYBOX,
         trainer_image=trainer,
+        own_image=own,
         nodes=[],
         values={
             "images": {

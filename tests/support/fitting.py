@@ -2,6 +2,8 @@
 
 from qnd_api import variables
 
+RESUME = {variables.RESUME: "1"}
+
 
 def fit_arguments(script):
     """What stands for `script` as the `script` and the first arguments of a task."""
@@ -13,6 +15,11 @@ def start_fit(tasks, script, *args, output, workers=0, env=None, **options):
     return tasks.start_job(
         "qnd.fit", str(script), *args, script="-m", workers=workers, env=env, **options
     )
+
+
+def contents(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
 
 
 def succeed(job):

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from qnd_api import variables
-from qnd_api.forks import ForkServer
+from qnd_api.fork_server import ForkServer
 from qnd_api.progress import EvaluationLine, ProgressLine, parse_line
 from qnd_api.result import Result
 
@@ -111,7 +112,8 @@ def fork_server() -> ForkServer:
 class TaskProcess:
     """A script in a process of its own, with its log and result in `folder`.
 
-    A `cold` one imports everything itself. `script` may also be Python's "-m" or "-c".
+    A `cold` one imports everything itself. `script` may also be Python's "-m" or "-c". The folder
+    begins as a copy of `files`.
     """
 
     def __init__(
@@ -121,8 +123,9 @@ class TaskProcess:
         args: Sequence[str],
         env: Mapping[str, str],
         cold: bool,
+        files: Path | None,
     ) -> None:
-        folder.mkdir()
+        shutil.copytree(files, folder) if files else folder.mkdir()
         self.folder = folder
         argv = [sys.executable, str(script), *args]
         own = {variables.RESULT_FILE: str(folder / "result"), **env}
@@ -170,8 +173,9 @@ class Tasks(ExitStack):
         script: Path | str = EXAMPLE,
         env: Mapping[str, str] | None = None,
         cold: bool = False,
+        files: Path | None = None,
     ) -> TaskProcess:
-        task = TaskProcess(self._folder / name, script, args, env or {}, cold)
+        task = TaskProcess(self._folder / name, script, args, env or {}, cold, files)
         self.callback(task.process.wait)
         self.callback(task.process.kill)
         return task

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from datetime import UTC, datetime, timedelta
 
-from qnd_api.job import Job
+from qnd_api.job import TFQndJob
 from qnd_api.planner import plan
 from qnd_api.tasks import Cause, TaskState
 
@@ -16,7 +16,7 @@ EVICTED = Cause("Evicted", "was evicted")
 def make_job(name="demo", **spec):
     metadata = {"name": name, "namespace": "lab", "uid": "0a1b2c3d"}
     spec = {"command": ["train"], **spec}
-    return Job.model_validate(
+    return TFQndJob.model_validate(
         {"apiVersion": "tfqnd.dev/v1", "kind": "TFQndJob", "metadata": metadata, "spec": spec}
     )
 
@@ -27,7 +27,7 @@ class World:
         self.job = make_job(**{role: {"replicas": n} for role, n in counts.items()} | spec)
         self.tasks = {}
         self.now = NOON
-        self.fenced, self.outlook = False, None
+        self.fenced, self.capacity = False, None
         self._uids = itertools.count()
 
     @classmethod
@@ -46,14 +46,14 @@ class World:
     def stopping(self):
         return {name for name, task in self.tasks.items() if task.stopping}
 
-    def reconcile(self, *, act=True, obstacle=None):
+    def reconcile(self, *, act=True, blocker=None):
         """With act=False, as an operator that dies right after it has written the status."""
         result = plan(
             self.job,
             self.tasks.values(),
             self.now,
-            obstacle=obstacle,
-            outlook=self.outlook,
+            blocker=blocker,
+            capacity=self.capacity,
             fenced=self.fenced,
         )
         # Through JSON, so that nothing is remembered that the API server would not keep.
@@ -97,7 +97,7 @@ class World:
             self.exit(name, 143)
         elif task.stopping:
             del self.tasks[name]
-        elif not (task.started or task.exited or task.obstacle or task.queued):
+        elif not (task.started or task.exited or task.blocker or task.queued):
             self.change(name, started=True, node="node-a")
 
     def change(self, name, **fields):

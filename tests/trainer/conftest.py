@@ -7,6 +7,7 @@ from training import Tasks
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
     logs.say_once.cache_clear()
+    logs.warn_once.cache_clear()
 
 
 @pytest.fixture

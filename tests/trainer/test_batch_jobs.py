@@ -12,9 +12,11 @@ import pytest
 from cluster import wait_until
 from command import qnd
 from fitting import succeed
-from qnd.cluster import work
-from qnd.cluster.tasks import find_cluster
+from qnd.contracts.cluster import find_cluster
+from qnd.distributed import work_queue
 from training import Tasks, free_ports, weights, write_lines
+
+pytestmark = pytest.mark.thorough
 
 SCRIPT = Path(__file__).parent / "programs/batch.py"
 SIZES = {"a/rows.csv": 7, "a/empty.csv": 0, "b/rows.csv": 130, "b/more.csv": 21}
@@ -46,7 +48,6 @@ def model_dir(tmp_path_factory, data):
 
 
 @pytest.mark.parametrize("kind", ["keras", "graph", "file"])
-@pytest.mark.thorough(after=1)
 def test_after_lost_tasks_each_row_is_there_once(tasks, data, model_dir, tmp_path, kind):
     hold, out = tmp_path / "hold", tmp_path / "out/predictions"
 
@@ -92,7 +93,6 @@ def test_after_lost_tasks_each_row_is_there_once(tasks, data, model_dir, tmp_pat
 @pytest.mark.parametrize(
     ("kind", "peak"), [("graph", 0), ("keras", 0), ("keras", 1), ("graph", 1), ("file", 0)]
 )
-@pytest.mark.thorough(after=2)
 def test_several_tasks_evaluate_as_one_does(tasks, data, model_dir, kind, peak):
     args = ["--verb=evaluate", f"--kind={kind}", f"--eval_file={data}/*/*", *["--peak"] * peak]
     alone = tasks.start("alone", *args, f"--model_dir={model_dir(kind)}", script=SCRIPT)
@@ -119,9 +119,9 @@ def test_a_file_that_a_lost_worker_had_is_handed_out_again():
 
     def follow_twice():
         with pytest.raises(LookupError):
-            work.follow(find_cluster(**hosts, task_type="worker"), "same", as_worker)
+            work_queue.follow(find_cluster(**hosts, task_type="worker"), "same", as_worker)
         names.pop(0)
-        work.follow(find_cluster(**hosts, task_type="worker"), "same", as_worker)
+        work_queue.follow(find_cluster(**hosts, task_type="worker"), "same", as_worker)
 
     def as_leader(item, out):
         assert has_helped.wait(60)
@@ -129,7 +129,9 @@ def test_a_file_that_a_lost_worker_had_is_handed_out_again():
 
     (worker := threading.Thread(target=follow_twice, daemon=True)).start()
     leader = find_cluster(**hosts, task_type="master")
-    work.lead(leader, "same", range(3), as_leader, lambda n, file: kept.append((n, file.read())))
+    work_queue.lead(
+        leader, "same", range(3), as_leader, lambda n, file: kept.append((n, file.read()))
+    )
     worker.join()
 
     assert [(n, int(text[:1])) for n, text in sorted(kept)] == [(0, 0), (1, 1), (2, 2)]
@@ -140,7 +142,6 @@ def test_a_file_that_a_lost_worker_had_is_handed_out_again():
 
 
 @pytest.mark.parametrize("guard", ["the trainer", "the command"])
-@pytest.mark.thorough(after=1)
 def test_an_output_records_its_origin_and_serves_no_other_sweep(tasks, data, tmp_path, guard):
     (tmp_path / "train.py").write_text(SCRIPT.read_text())
     args = "--verb=train", "--kind=graph", f"--train_file={data}/*/*", "--train_steps=1"

@@ -34,7 +34,7 @@ assert "qnd" not in sys.modules
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     flags = ["--export", "--train_steps=300", "--seed=1"]
-    texts = ["--train_file", f"{ROOT}/docs/*.md", f"{ROOT}/trainer/qnd/*/*.py"]
+    texts = ["--train_file", f"{ROOT}/docs/*/*.md", f"{ROOT}/trainer/qnd/*/*.py"]
     texts += [f"--eval_file={ROOT}/README.md", f"--eval_file={ROOT}/api/qnd_api/*.py"]
     with Tasks(folder) as tasks:
         started = {

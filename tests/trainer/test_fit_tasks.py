@@ -1,13 +1,14 @@
 """The tasks of one script: they act as one, speak once, and say why when they cannot."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from fitting import start_fit, succeed
+from fitting import RESUME, start_fit, succeed
 
 PRELUDE = """
 import json, os, time
@@ -32,9 +33,9 @@ def start(tasks, tmp_path):
     return start
 
 
-def test_with_no_seed_and_callbacks_that_disagree_the_tasks_end_the_same(start, tmp_path):
+def test_with_no_seed_and_callbacks_that_disagree_the_tasks_end_the_same(start):
     job = start(
-        f"""
+        """
         tf.config.threading.set_intra_op_parallelism_threads(1)
         class Wilful(keras.callbacks.Callback):
             def on_epoch_begin(self, epoch, logs):
@@ -54,13 +55,14 @@ def test_with_no_seed_and_callbacks_that_disagree_the_tasks_end_the_same(start, 
         print("said once")
         weights = [each.tolist() for each in model.get_weights()]
         found = [int(model.optimizer.iterations), history.history, wilful.began, weights]
-        json.dump(found, open(f"{tmp_path}/{{leads}}.json", "w"))
+        from qnd.process import logs
+        logs.line("found " + json.dumps(found))
         """
     )
 
     master = succeed(job)
 
-    leaders, followers = (json.loads((tmp_path / f"{x}.json").read_text()) for x in (True, False))
+    leaders, followers = (json.loads(re.search("found (.*)", x.log)[1]) for x in job.values())
     assert (leaders[0], leaders) == (3 + 3 + 2, followers)
     assert ("said once" in master.log, "said once" in job["worker-0"].log) == (True, False)
     assert master.log.count("Epoch 3/5") == 1
@@ -68,7 +70,7 @@ def test_with_no_seed_and_callbacks_that_disagree_the_tasks_end_the_same(start, 
     assert "warning" not in master.log
 
 
-def test_each_task_draws_its_own_noise_and_may_show_its_output(start):
+def test_with_no_seed_all_tasks_draw_the_same_noise_and_may_show_their_output(start):
     job = start(
         """
         class Witness(keras.layers.Layer):
@@ -86,8 +88,9 @@ def test_each_task_draws_its_own_noise_and_may_show_its_output(start):
 
     succeed(job)
 
-    lines = [line for task in job.values() for line in task.log.splitlines() if "noise [" in line]
-    assert len(set(lines)) == len(lines) == 2 * 2 * 3
+    leaders, followers = (re.findall(r"noise \[.*", task.log) for task in job.values())
+    assert sorted(leaders) == sorted(followers)
+    assert len(set(leaders)) == len(leaders) == 2 * 3
 
 
 def test_an_eager_fit_with_two_optimizers_that_a_callback_stopped_is_replayed(tasks, tmp_path):
@@ -111,7 +114,7 @@ def test_an_eager_fit_with_two_optimizers_that_a_callback_stopped_is_replayed(ta
     (script := tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(body))
 
     first, again = (
-        succeed(start_fit(tasks, script, output=tmp_path / "output", name=name)).log
+        succeed(start_fit(tasks, script, output=tmp_path / "output", name=name, env=RESUME)).log
         for name in ("first-", "again-")
     )
 
@@ -121,25 +124,59 @@ def test_an_eager_fit_with_two_optimizers_that_a_callback_stopped_is_replayed(ta
     assert cost.startswith("1 save took ")
 
 
-def test_an_own_share_is_not_split_again(start, tmp_path):
+@pytest.mark.thorough
+def test_own_shares_make_one_batch_or_else_are_taken_in_turn(start):
     job = start(
         """
         import qnd
-        def part(index, count):
-            rows = slice(0, 15) if index else slice(15, 24)
-            return tf.data.Dataset.from_tensors((x[rows], y[rows])).repeat(3)
-        model, judge = build(), build()
-        model.build([None, 3]), judge.build([None, 3])
-        judge.set_weights(model.get_weights())
-        model.fit(qnd.fit.own_share(part).prefetch(1))
-        for _ in range(3):
-            judge.train_on_batch(x, y)
-        for ours, theirs in zip(model.get_weights(), judge.get_weights()):
-            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+        ids = np.random.randint(1, 9, [24, 5]) * np.tri(5, dtype=int)[np.arange(24) % 5]
+        class Bag(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.table, self.top = self.add_weight(shape=(9, 3)), keras.layers.Dense(1)
+                self.dropout = keras.layers.Dropout(0.3, seed=1)
+            def call(self, x, training=False):
+                if x.dtype == tf.string:
+                    x = tf.strings.to_hash_bucket_fast(x, 9)
+                if isinstance(x, tf.SparseTensor):
+                    x = tf.nn.safe_embedding_lookup_sparse(self.table.value, x)
+                else:
+                    x = tf.reduce_mean(tf.gather(self.table.value, x), 1)
+                return self.top(self.dropout(x, training=training))
+        def built():
+            keras.utils.set_random_seed(1)
+            (model := Bag())(tf.constant(ids))
+            model.compile("sgd", "mse")
+            return model
+        def batches(form, *spans):
+            rows = tf.data.Dataset.from_tensor_slices(list(spans))
+            rows = rows.map(lambda span: tf.range(span[0], span[1]))
+            return rows.map(lambda at: (form(tf.gather(ids, at)), tf.gather(y, at))).repeat(3)
+        parts = [(0, 3), (3, 24)]
+        def trimmed(x):
+            return x[:, : tf.reduce_max(tf.math.count_nonzero(x, 1))]
+        for name, form, steps in [
+            ("dense", tf.identity, [(0, 24)]),
+            ("text", tf.strings.as_string, [(0, 24)]),
+            ("ragged", lambda x: tf.RaggedTensor.from_tensor(x, padding=0), [(0, 24)]),
+            ("sparse", lambda x: tf.sparse.from_dense(trimmed(x)), [(0, 24)]),
+            ("unlike lengths", trimmed, parts),
+        ]:
+            print("trying", name)
+            model, judge = built(), built()
+            model.fit(qnd.fit.own_share(lambda at, _: batches(form, parts[at])).prefetch(1))
+            for batch in batches(form, *steps) if leads else ():
+                judge.train_step(batch)
+            for ours, theirs in zip(model.get_weights(), judge.get_weights() if leads else ()):
+                np.testing.assert_allclose(ours, theirs, atol=1e-5, err_msg=name)
         """
     )
 
-    assert succeed(job).result.step == 3
+    master = succeed(job)
+
+    assert master.result.step == 4 * 3 + 2 * 3
+    assert master.log.index("trying unlike") < master.log.index("make no single batch")
+    assert "warning" not in master.log
 
 
 @pytest.mark.parametrize(
@@ -147,7 +184,6 @@ def test_an_own_share_is_not_split_again(start, tmp_path):
     [
         ("build(4 + leads).fit(x, y)", "worker-0 has built another model than master-0"),
         ("build().fit(x[leads * 8 :], y[leads * 8 :], batch_size=8)", "same number of batches"),
-        ("build().fit(x, y, batch_size=8 + leads)", "batches that differ in size"),
         ("if leads: build().fit(x, y)", "starts a fit where worker-0 has come to the script's end"),
         ("os.environ['KERAS_BACKEND'] = 'jax'", "this is Keras on jax"),
         ("import tf_keras", "needs Keras 3"),
@@ -155,7 +191,7 @@ def test_an_own_share_is_not_split_again(start, tmp_path):
         ("tf.distribute.ParameterServerStrategy(None)", "cannot use ParameterServerStrategy"),
     ],
 )
-@pytest.mark.thorough(after=4)
+@pytest.mark.thorough(after=3)
 def test_what_cannot_be_shared_fails_at_once_by_name(start, body, message):
     job = start(body)
 
@@ -179,7 +215,7 @@ def test_a_follower_that_fails_shows_its_output_and_its_traceback(start):
     assert follower.result.error == "KeyError: 'key'"
 
 
-def test_what_may_go_wrong_is_warned_of_and_a_refusal_cannot_be_caught(start):
+def test_the_leaders_batches_count_for_any_metric_and_step_and_a_refusal_cannot_be_caught(start):
     job = start(
         """
         class Worst(keras.metrics.Metric):
@@ -190,42 +226,33 @@ def test_what_may_go_wrong_is_warned_of_and_a_refusal_cannot_be_caught(start):
                 self.most.assign(tf.maximum(self.most, tf.reduce_max(abs(true - predicted))))
             def result(self):
                 return self.most
-        model = build()
-        model.compile("sgd", "mse", metrics=[Worst(), "mae"])
-        model.fit(x + leads, y)
         class Manual(keras.Sequential):
             def train_step(self, data):
                 with tf.GradientTape() as tape:
-                    loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+                    loss = tf.reduce_mean(((predicted := self(data[0])) - data[1]) ** 2)
                 self.weights[0].assign_sub(0.1 * tape.gradient(loss, self.weights[0]))
-                return {"loss": loss}
-        model = Manual([keras.layers.Dense(1, name="manual")])
-        model.compile()
-        model.fit(x, y, batch_size=4)
+                return self.compute_metrics(*data, predicted)
+        model = Manual([keras.layers.Dense(1, kernel_initializer="zeros", use_bias=False)])
+        model.compile(metrics=[Worst()])
+        history = model.fit(x + (not leads), y, batch_size=8 + (not leads), shuffle=False)
+        kernel, worst = np.zeros([3, 1]), 0
+        for rows, labels in zip(np.split(x, 3), np.split(y, 3)):
+            errors = rows @ kernel - labels
+            kernel, worst = kernel - 0.1 * 2 * rows.T @ errors / 8, max(worst, abs(errors).max())
+        np.testing.assert_allclose(model.get_weights()[0], kernel, atol=1e-5)
+        np.testing.assert_allclose(history.history["worst"], [worst], rtol=1e-5)
 
-        import pytest
-        from qnd.process.errors import UserError
-        class Looping(keras.Sequential):
-            def make_train_function(self): ...
-        stateful = keras.Sequential([keras.layers.GRU(1, stateful=True)])
-        for model, data, message in [
-            (stateful, (x, y), "leave out stateful=True"),
-            (Looping(), (x, y), "its own make_train_function"),
-            (build(), [tf.data.Dataset.from_tensors((x, y[:1]))], r"tensors of \\[1, 24\\] rows"),
-        ]:
-            model.compile("sgd", "mse")
-            with pytest.raises(UserError, match=message):
-                model.fit(*data)
-        print("all were refused")
+        try:
+            build(4 + leads).fit(x, y)
+        except BaseException:
+            print("it was caught")
         """
     )
 
     code, log = job["master-0"].wait(), job["master-0"].log
 
-    assert (code, "all were refused" in log) == (1, True), log
-    assert log.count("manual/kernel differs among the tasks") == 1
-    assert "worker-0 has another first batch" in log
-    assert (log.count("does not add up"), "the metric worst" in log) == (1, True)
+    assert (code, "it was caught" in log, "built another model" in log) == (1, False, True), log
+    assert log.count("worker-0 has read other data than the leader") == 1
 
 
 @pytest.mark.thorough
@@ -238,5 +265,6 @@ def test_a_module_that_never_calls_fit_runs_as_under_python_and_is_told(tmp_path
 
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert (done.returncode, done.stdout) == (0, "__main__ ['--help'] 0\n")
-    assert done.stderr.endswith("nothing was shared or saved: it only ran once\n")
+    own, told = done.stdout.splitlines()
+    assert (done.returncode, own) == (0, "__main__ ['--help'] 0")
+    assert told.endswith("never called a Keras model's fit, so a restart runs all of it again")

@@ -1,18 +1,54 @@
 """No test has a GPU: the decisions are tables, and logical CPUs or stand-ins do the rest."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
 
+import qnd
 from fitting import start_fit, succeed
-from qnd.engines.keras.exchange import Member, new_group
+from qnd.distributed import all_reduce
+from qnd.distributed.all_reduce import Communicator, new_group
 from qnd.process.errors import UserError
-from qnd.runtime import gpus
-from training import EXAMPLE, SAMPLE_FLAGS, free_ports, progress_lines, tf_config
+from qnd.runtime import gpus, startup
+from training import free_ports, progress_lines, tf_config
+
+pytestmark = pytest.mark.thorough
 
 LINE = Path(__file__).parent / "programs/line.py"
 GPU, CPU = "/device:GPU:0", "/device:CPU:0"
+# A last argument that is a number gives a task that many GPUs. Their work falls back to the CPU.
+STAND_INS = """
+import sys, tensorflow as tf
+seen = ["a GPU"] * (int(sys.argv.pop()) if sys.argv[-1].isdigit() else 0)
+visible = tf.config.get_visible_devices
+tf.config.get_visible_devices = lambda kind: seen if kind == "GPU" else visible(kind)
+tf.config.get_logical_device_configuration = lambda gpu: None
+tf.config.experimental.get_memory_growth = lambda gpu: None
+"""
+KERAS_MODEL = """
+import keras, numpy as np, qnd
+def build():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+x = np.ones([8, 1], "f")
+"""
+ON_THE_SECOND_GPU = """
+import numpy as np, qnd
+def model(x):
+    with tf.device("/gpu:1"):
+        loss = tf.reduce_mean((x - tf.compat.v1.get_variable("mean", [])) ** 2)
+    step = tf.compat.v1.train.get_or_create_global_step()
+    return x, loss, tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss, step)
+qnd.def_run(prepare_filename_queues=False)(model, lambda: np.ones([8, 1], "f"))
+"""
+WAYS = {
+    "fit": "build().fit(x, x, batch_size=4)",
+    "from_keras": "run = qnd.def_run(prepare_filename_queues=False)\n"
+    "run(qnd.from_keras(build), lambda: (x, x))",
+}
 
 
 @pytest.mark.parametrize(
@@ -36,13 +72,21 @@ def test_a_script_under_fit_may_still_choose(tasks, tmp_path, choice, shown):
         "tf.config.get_visible_devices = lambda kind: ['a GPU']\n"
         "tf.config.get_logical_device_configuration = lambda gpu: None\n"
         f"tf.config.experimental.get_memory_growth = lambda gpu: {choice}\n"
+        # The allocator reads the variable once, as TensorFlow makes its context.
+        "from tensorflow.python import pywrap_tfe\n"
+        "make = pywrap_tfe.TFE_NewContext\n"
+        "show = lambda: print('growth:', os.environ.get('TF_FORCE_GPU_ALLOW_GROWTH'))\n"
+        "pywrap_tfe.TFE_NewContext = lambda options: show() or make(options)\n"
         "tf.ones([])\n"
-        "print('growth:', os.environ.get('TF_FORCE_GPU_ALLOW_GROWTH'))\n"
     )
 
     master = succeed(start_fit(tasks, tmp_path / "train.py", output=tmp_path / "output"))
 
     assert f"growth: {shown}\n" in master.log
+
+
+def test_a_sessions_memory_grows():
+    assert startup.session_config(qnd.RunConfig()).gpu_options.allow_growth
 
 
 @pytest.mark.parametrize(
@@ -52,10 +96,48 @@ def test_sums_on_gpus_ask_for_nccl(monkeypatch, device, nccl, hint):
     monkeypatch.setenv("QND_NCCL", nccl)
 
     with tf.Graph().as_default() as graph:
-        Member(new_group(), 0, 2, GPU, sums_on=device).sum([tf.ones([2])])
+        Communicator(new_group(), 0, 2, GPU, sums_on=device).sum([tf.ones([2])])
 
     (op,) = (op for op in graph.get_operations() if op.type == "CollectiveReduceV2")
     assert (op.device, op.get_attr("communication_hint").decode()) == (device, hint)
+
+
+@pytest.mark.parametrize(("device", "by_ring"), [(GPU, False), (CPU, True)])
+def test_only_sums_on_cpus_go_through_the_tasks_own_ring(monkeypatch, device, by_ring):
+    monkeypatch.setattr(all_reduce, "_rings", [SimpleNamespace(size=2)])
+
+    with tf.Graph().as_default() as graph:
+        Communicator(new_group(), 0, 2, GPU, sums_on=device).sum([tf.ones([2])])
+
+    assert ("PyFunc" in {op.type for op in graph.get_operations()}) == by_ring
+
+
+@pytest.fixture
+def start_with_gpus(tasks, tmp_path):
+    def start(way, count):
+        """The master has that many, and its worker none."""
+        (script := tmp_path / "train.py").write_text(STAND_INS + KERAS_MODEL + WAYS[way])
+        own = {"master": [str(count)], "workers": 1}
+        if way == "fit":
+            return start_fit(tasks, script, output=tmp_path / "output", **own)
+        return tasks.start_job("--train_steps=2", "--batch_size=2", script=script, **own)
+
+    return start
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_task_with_a_gpu_trains_with_one_that_has_none(start_with_gpus, way):
+    assert succeed(start_with_gpus(way, 1)).result.step == 2
+
+
+@pytest.mark.parametrize(
+    ("way", "message"),
+    [("fit", "master-0 sees 2 GPUs"), ("from_keras", "the tasks have 2, 0 GPUs")],
+)
+def test_a_task_with_two_is_refused_there(start_with_gpus, way, message):
+    master = start_with_gpus(way, 2)["master-0"]
+
+    assert (master.wait(), message in master.log) == (1, True), master.log
 
 
 @pytest.mark.parametrize(
@@ -122,14 +204,9 @@ def test_gpus_that_a_graph_leaves_idle(seen, placements, says):
 
 
 def test_a_graph_model_says_so(tasks, tmp_path):
-    (tmp_path / "train.py").write_text(
-        "import tensorflow as tf\n"
-        "tf.config.get_visible_devices = lambda kind: ['one', 'two']\n"
-        "tf.config.get_logical_device_configuration = lambda gpu: None\n"
-        "tf.config.experimental.get_memory_growth = lambda gpu: None\n" + EXAMPLE.read_text()
-    )
+    (script := tmp_path / "train.py").write_text(STAND_INS + ON_THE_SECOND_GPU)
 
-    task = tasks.start("task", SAMPLE_FLAGS[0], "--train_steps=1", script=tmp_path / "train.py")
+    task = tasks.start("task", "--train_steps=1", "3", script=script)
 
     assert task.wait() == 0, task.log
-    assert "warning: this task has 2 GPUs and its graph model uses 1: give each" in task.log
+    assert "warning: this task has 3 GPUs and its graph model uses 2: give each" in task.log

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import qnd
 from qnd.inputs import in_memory
-from qnd.inputs.calling import SourceFn as Source
-from qnd.inputs.lifting import lift
-from qnd.inputs.reading import next_batch, running_queues
+from qnd.inputs.iterators import next_batch, running_queues
+from qnd.inputs.queue_conversion import convert
+from qnd.inputs.source_fn import SourceFn as Source
 from qnd.process.errors import UserError
 from qnd.storage import paths
 from training import run_in_process, weights, write_lines
@@ -183,7 +183,7 @@ def test_whole_batches_give_what_single_records_give(function, is_widened, tmp_p
     (batch,) = batches(source)
 
     assert ("runs on whole batches" in capsys.readouterr().out) == is_widened
-    parse = lift(source).parser()
+    parse = convert(source).parser()
     for row, line in enumerate(lines):
         for got, expected in zip(
             *map(tf.nest.flatten, (batch, parse(tf.constant(line)))), strict=True

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import tensorflow as tf
 
-from qnd.inputs.calling import SourceFn as Source
+from qnd.inputs.source_fn import SourceFn as Source
 from training import evaluation_lines, run_in_process, write_lines
 
 v1 = tf.compat.v1

@@ -1,6 +1,7 @@
 """Models as people write them: they train, and their metrics are exact."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import keras
@@ -9,8 +10,6 @@ import pytest
 import tensorflow as tf
 
 import qnd
-from qnd.engines.keras import probing
-from qnd.engines.keras.splitting import Kind
 from qnd.process.errors import UserError
 from training import evaluation_lines, run_in_process, scalars, weights
 
@@ -187,71 +186,24 @@ def test_a_dataset_that_is_batched_already_gets_a_hint(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("loss_of", "kind", "doubt"),
-    [
-        (tf.reduce_mean, Kind.MEAN, None),
-        (tf.reduce_sum, Kind.SUM, None),
-        (lambda errors: tf.nn.compute_average_loss(errors, global_batch_size=64), Kind.SUM, None),
-        (tf.norm, Kind.SUM, "off when 12 rows are split"),
-        (lambda errors: tf.reduce_mean(errors[errors > 2]), Kind.MEAN, "off when 12 rows"),
-        (tf.function(lambda errors: tf.reduce_sum(errors)), Kind.SUM, None),
-        (lambda errors: tf.reduce_mean(tf.reshape(errors, [23])), Kind.MEAN, "fails on 12 rows"),
-    ],
-)
-def test_a_step_is_told_by_its_gradients_and_changes_nothing(loss_of, kind, doubt, capsys):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = loss_of((self(data[0], training=True) - data[1])[:, 0] ** 2)
-            self.optimizer.apply(
-                tape.gradient(loss, self.trainable_weights), self.trainable_weights
-            )
-            return {"loss": loss}
-
-    keras.utils.set_random_seed(1)
-    noisy = [layers.BatchNormalization(), layers.Dropout(0.5)]
-    model = compiled(Own([keras.Input([3]), *noisy, layers.Dense(1)]))
-    before = [variable.numpy() for variable in model.variables]
-
-    assert probing.kind_of(model, (tf.constant(X), tf.constant(Y)), 2, None) == kind
-
-    np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
-    warning = capsys.readouterr().err
-    assert doubt in warning if doubt else not warning
-
-
-@pytest.mark.parametrize(
     "shape", [{"workers": 1}, {"ps": 1, "workers": 1}], ids=["all-reduce", "ps"]
 )
 @pytest.mark.thorough(after=1)
-def test_replicas_share_a_vocabulary_and_no_noise(tasks, tmp_path, shape):
+def test_replicas_share_a_vocabulary_and_each_row_has_its_own_noise(tasks, tmp_path, shape):
     flags = ["--seed=1", "--train_steps=3", "--batch_size=1", f"--seen={tmp_path}"]
 
     job = tasks.start_job(*flags, script=NOISY, **shape)
 
     assert [task.wait() for task in job.values()] == [0] * len(job), job["master-0"].log
-    lines = [line.split("|") for line in (tmp_path / "seen").read_text().splitlines()]
-    assert len(lines) == 3 * 2 * (1 if "ps" in shape else 2)
-    ids, dropped, drawn = map(set, zip(*lines, strict=True))
-    assert (len(ids), len(dropped), len(drawn)) == (1, len(lines), len(lines))
+    lines = Counter((tmp_path / "seen").read_text().splitlines())
+    # Each replica writes down the whole batch. On ps, one graph has both of a worker's devices.
+    rows, copies = (2, 1) if "ps" in shape else (4, 4)
+    assert list(lines.values()) == [copies] * 3
+    ids, dropped, drawn = zip(*(line.split("|") for line in lines), strict=True)
+    assert len({*re.findall(r"\d", "".join(ids))}) == 1
+    assert len({*re.findall(r"[01](?: [01]){39}", "".join(dropped))}) == 3 * rows
+    assert len({*re.findall(r"\d\.\d+", "".join(drawn))}) == 3 * 4
     assert np.abs(weights(job["master-0"].folder / "output")["norm/moving_mean"]).max() > 0
-
-
-class Penalty(layers.Layer):
-    def call(self, x):
-        self.add_loss(tf.reduce_sum(x**2))
-        return x
-
-
-@pytest.mark.parametrize(("more", "loss"), [([Penalty()], "mse"), ([], keras.losses.Dice())])
-def test_keras_own_step_is_doubted_where_its_loss_couples_rows(more, loss, capsys):
-    keras.utils.set_random_seed(1)
-    model = compiled(keras.Sequential([keras.Input([3]), layers.Dense(1, "sigmoid"), *more]), loss)
-
-    assert not probing.is_standard(model)
-    probing.kind_of(model, (tf.constant(X), tf.constant(np.float32(Y > 0))), 2, None)
-
-    assert "off when 12 rows are split" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

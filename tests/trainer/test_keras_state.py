@@ -8,9 +8,11 @@ import pytest
 import tensorflow as tf
 
 import qnd
-from qnd.engines.keras import state
+from qnd.keras_model import state
 from qnd.process.errors import UserError
-from training import weights
+from training import run_in_process, weights
+
+pytestmark = pytest.mark.thorough
 
 layers = keras.layers
 NUMBERS = np.linspace(400, 600, 32, dtype=np.float32)[:, None]
@@ -82,7 +84,6 @@ def batches(x=NUMBERS / 600):
 
 
 @pytest.mark.parametrize("name", LEARNERS)
-@pytest.mark.thorough(after=3)
 def test_what_layers_have_learnt_outlives_a_change_of_the_data(name, tmp_path):
     x, make = LEARNERS[name]
     grown = np.concatenate([x, x[:1] * 3 if x is NUMBERS else [["aardvark"]] * 50])
@@ -206,7 +207,6 @@ def test_an_evaluation_leaves_alone_the_layers_that_training_shares_with_it(tmp_
 
 
 @pytest.mark.parametrize("source", [None, "old", "old/model.keras"])
-@pytest.mark.thorough(after=1)
 def test_a_layer_gets_its_own_weights_when_another_of_its_kind_has_gone(tmp_path, source):
     def stack(*names):
         def build():
@@ -279,3 +279,28 @@ def test_a_model_that_keras_cannot_serialise_gets_a_weights_file(tmp_path, capsy
     model.optimizer.build(model.trainable_weights)
     model.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(model.get_weights()[0], weights(tmp_path)["dense/kernel"])
+
+
+def test_a_multi_optimizer_resumes_and_ends_with_its_averages(tmp_path):
+    x = np.random.RandomState(0).normal(size=[10, 3]).astype(np.float32)
+    y = x.sum(1, keepdims=True)
+
+    def build():
+        kernels = keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5)
+        each = keras.optimizers.OptimizerMap(keras.optimizers.SGD(0.1, 0.9), {".*kernel": kernels})
+        model = keras.Sequential(
+            [keras.Input([3]), keras.layers.Dense(1, kernel_initializer="zeros")]
+        )
+        model.compile(keras.optimizers.MultiOptimizer(each), "mse")
+        return model
+
+    for steps in (2, 6):
+        flags = [f"--output_dir={tmp_path}", f"--train_steps={steps}", "--batch_size=10"]
+        functions = [lambda: (x, y)] * 2
+        run_in_process(flags, qnd.from_keras(build), *functions, prepare_filename_queues=False)
+
+    expected = build()
+    expected.fit(x, y, epochs=6, verbose=0)
+    found = keras.models.load_model(tmp_path / "model.keras", compile=False)
+    for ours, theirs in zip(found.get_weights(), expected.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

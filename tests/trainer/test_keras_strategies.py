@@ -22,6 +22,8 @@ from training import (
     weights,
 )
 
+pytestmark = pytest.mark.thorough
+
 LINE = Path(__file__).parent / "programs/line.py"
 SHAPES = {"all-reduce": {"workers": 1}, "ps": {"ps": 1, "workers": 2}}
 
@@ -69,7 +71,6 @@ def test_n_replicas_with_batch_b_match_fit_with_batch_n_times_b(tasks, fitted, s
 
 
 @pytest.mark.parametrize("shape", [{}, *SHAPES.values()], ids=["mirrored", *SHAPES])
-@pytest.mark.thorough(after=2)
 def test_sigterm_saves_and_the_job_resumes_from_the_masters_disk(tasks, tmp_path, shape):
     output = tmp_path / "output"
     flags = ["--all_features", "--batch_size=8", f"--cpus={1 if shape else 2}"]
@@ -112,7 +113,6 @@ def test_sigterm_saves_and_the_job_resumes_from_the_masters_disk(tasks, tmp_path
         ("ps", "master-0", signal.SIGKILL),
     ],
 )
-@pytest.mark.thorough(after=2)
 def test_tasks_that_lose_a_peer_exit_75(tasks, shape, victim, how):
     job = tasks.start_job("--batch_size=8", script=LINE, **SHAPES[shape])
     master = job["master-0"]
@@ -172,7 +172,6 @@ def test_a_worker_that_dies_with_its_outcome_is_no_lost_ps(tasks):
 
 
 @pytest.mark.parametrize(("workers", "says"), [(2, "worker-1 took 30 steps"), (1, "trains alone")])
-@pytest.mark.thorough(after=1)
 def test_on_ps_a_worker_may_lead_and_may_be_the_only_one(tasks, workers, says):
     ps, *others = (f"localhost:{port}" for port in free_ports(1 + workers))
     cluster = {"ps": [ps], "worker": others}

@@ -10,14 +10,18 @@ import tensorflow as tf
 
 import qnd
 from fitting import start_fit, succeed
-from qnd.engines.keras import engine, exchange, sending, state
+from qnd.distributed import all_reduce, broadcast
+from qnd.engines.keras import engine
 from qnd.engines.keras.stepping import Stepper
-from qnd.inputs.calling import SourceFn
-from qnd.inputs.epochs import Reading
-from qnd.inputs.feed import Feed
+from qnd.inputs.epochs import ReaderState
+from qnd.inputs.source_fn import SourceFn
+from qnd.inputs.training_input import TrainingInput
+from qnd.keras_model import state
 from qnd.runtime import large_tables
 from qnd.training import actions
 from training import command_line, run_in_process, weights
+
+pytestmark = pytest.mark.thorough
 
 v1, optimizers = tf.compat.v1, keras.optimizers
 ROWS = 50
@@ -53,8 +57,8 @@ def by_keras(model, batches):
 
 def by_qnd(model, batches, **options):
     """Its weights, and whether its step reads the whole table."""
-    stepper = Stepper(model, **options)
-    step = tf.function(lambda batch: stepper.step(batch, None), autograph=False)
+    stepper = Stepper(model, None, **options)
+    step = tf.function(stepper.step, autograph=False)
     for batch in batches:
         step(batch := tf.nest.map_structure(tf.identity, batch))
     stepper.say_remarks()
@@ -83,7 +87,6 @@ def assert_same(ours, theirs):
         (lambda: optimizers.SGD(0.3, gradient_accumulation_steps=2), False),
     ],
 )
-@pytest.mark.thorough(after=4)
 def test_a_table_steps_as_in_keras_and_says_if_that_costs_all_rows(optimizer, is_by_rows, capsys):
     found, reads_all = by_qnd(build(optimizer()), BATCHES)
 
@@ -104,7 +107,6 @@ def test_the_log_says_when_a_gradient_leaves_nothing_to_be_lazy_about(options, i
 
 
 @pytest.mark.parametrize("kind", ["ragged", "mixed_bfloat16", "scaled"])
-@pytest.mark.thorough(after=1)
 def test_so_does_one_with_ragged_input_half_precision_or_a_scaled_loss(kind):
     def model():
         own = optimizers.Adagrad(0.3)
@@ -120,7 +122,6 @@ def test_so_does_one_with_ragged_input_half_precision_or_a_scaled_loss(kind):
 @pytest.mark.parametrize(
     "name", ["AdamW", "Adadelta", "Adam", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD"]
 )
-@pytest.mark.thorough(after=1)
 def test_lazy_updates_are_keras_own_for_a_batchs_rows_and_leave_the_others(name):
     def model():
         return build(getattr(optimizers, name)(0.1, weight_decay=0.1))
@@ -143,8 +144,8 @@ def test_lazy_updates_are_keras_own_for_a_batchs_rows_and_leave_the_others(name)
     ],
 )
 def test_adam_in_one_pass_is_keras_own(optimizer, is_fused):
-    stepper = Stepper(build(optimizer()))
-    step = tf.function(lambda batch: stepper.step(batch, None), autograph=False)
+    stepper = Stepper(build(optimizer()), None)
+    step = tf.function(stepper.step, autograph=False)
 
     for batch in BATCHES:
         step(batch := tf.nest.map_structure(tf.identity, batch))
@@ -158,8 +159,7 @@ def test_gradients_go_last_first_and_large_ones_by_themselves():
     sizes = [10, 2**19, 2**18, 3, 2**18, 5]
     tensors = [tf.TensorSpec([size]) for size in sizes] + [tf.TensorSpec([], tf.int64)]
 
-    assert exchange._buckets(tensors, by_size=True) == [[5, 4, 3, 2], [1], [0], [6]]
-    assert exchange._buckets(tensors, by_size=False) == [[5, 4, 3, 2, 1, 0], [6]]
+    assert all_reduce._buckets(tensors) == [[5, 4, 3, 2], [1], [0], [6]]
 
 
 def rows():
@@ -219,7 +219,6 @@ np.save("rows.npy", model.get_weights()[0][:4, 0])
 
 
 @pytest.mark.parametrize(("workers", "jit"), [(0, True), (1, False), (0, False)])
-@pytest.mark.thorough(after=2)
 def test_fit_says_what_adam_costs_and_is_lazy_if_asked(tasks, tmp_path, workers, jit):
     (script := tmp_path / "table.py").write_text(LAZY_FIT.replace("JIT", str(jit)))
 
@@ -238,9 +237,9 @@ def test_fit_says_what_adam_costs_and_is_lazy_if_asked(tasks, tmp_path, workers,
 
 @pytest.mark.parametrize("length", [None, 4])
 def test_xla_is_not_used_for_batches_of_varying_length(length, capsys):
-    stepper = Stepper(build(optimizers.SGD(0.1), jit_compile=True))
+    stepper = Stepper(build(optimizers.SGD(0.1), jit_compile=True), None)
     spec = tf.TensorSpec([None, length], tf.int64), tf.TensorSpec([None, 1])
-    step = tf.function(lambda batch: stepper.step(batch, None, may_compile=True), autograph=False)
+    step = tf.function(lambda batch: stepper.step(batch, may_compile=True), autograph=False)
 
     graph = step.get_concrete_function(spec).graph.as_graph_def()
     stepper.say_remarks()
@@ -280,13 +279,15 @@ def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch):
 def test_arrays_are_in_a_ps_workers_function_once(tmp_path):
     table = np.random.rand(50_000, 5).astype("f")
     with command_line():
-        feed = Feed(
+        feed = TrainingInput(
             SourceFn(function=lambda: (table, table[:, 0]), batch_size=4), qnd.RunConfig(), {}, None
         )
-        place = feed.place(8)
+        position = feed.position(8)
         read = tf.function(
             lambda worker: (
-                feed.stream(Reading(place=place, reader=worker, mark=0 * worker)).dataset
+                feed.stream(
+                    ReaderState(position=position, reader=worker, offset=0 * worker)
+                ).dataset
             ),
             autograph=False,
         )
@@ -336,7 +337,7 @@ def test_evaluation_makes_no_slots(tmp_path):
 
 
 def test_values_arrive_whole_and_in_small_messages(monkeypatch):
-    monkeypatch.setattr(sending, "PIECE_BYTES", 64)
+    monkeypatch.setattr(broadcast, "PIECE_BYTES", 64)
     values = {
         "table": tf.constant(RNG.normal(size=[41, 7]), tf.float32),
         "half": tf.constant(RNG.normal(size=99), tf.bfloat16),
@@ -347,9 +348,9 @@ def test_values_arrive_whole_and_in_small_messages(monkeypatch):
     }
     sent = []
 
-    sending.tell(SimpleNamespace(size=2, broadcast=sent.append), values)
+    broadcast.send_values(SimpleNamespace(size=2, broadcast=sent.append), values)
     assert max(sum(map(len, message)) for message in sent) < 64 * 6
-    received = sending.tell(SimpleNamespace(size=2, broadcast=lambda _: sent.pop(0)), None)
+    received = broadcast.send_values(SimpleNamespace(size=2, broadcast=lambda _: sent.pop(0)), None)
 
     assert (list(received), sent) == (list(values), [])
     for name, value in values.items():

@@ -5,10 +5,12 @@ import sys
 import pytest
 import tensorflow as tf
 
-from qnd.inputs.calling import SourceFn
-from qnd.inputs.diagnosis import naming_bad_files
+from qnd.inputs.bad_files import naming_bad_files
+from qnd.inputs.source_fn import SourceFn
 from qnd.process.errors import UserError
 from training import ROOT, write_lines
+
+pytestmark = pytest.mark.thorough
 
 v1 = tf.compat.v1
 FILES = 200

@@ -8,7 +8,7 @@ import tensorflow as tf
 import qnd
 from fitting import start_fit
 from qnd.process import exits
-from qnd.process.text import printable
+from qnd.process.logs import printable
 from qnd_api.result import Result
 from training import SAMPLE, command_line, evaluation_lines, scalars
 

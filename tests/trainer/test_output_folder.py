@@ -23,7 +23,7 @@ PROGRAMS = Path(__file__).parent / "programs"
         ("/job", [], {}, False, "/job"),
         ("/job", ["--output_dir=flag"], {}, True, "flag"),
         ("/job", [], {"output_dir": "own"}, False, "own"),
-        ("/job", [], {}, True, "output"),
+        ("/job", [], {}, True, "/job"),
     ],
 )
 def test_the_output_folder(

@@ -13,6 +13,7 @@ def stderr_of(program, folder, **env):
     return subprocess.run(command, cwd=folder, env=clean | env, capture_output=True, text=True)
 
 
+@pytest.mark.thorough
 def test_tensorflow_loads_in_silence_with_onednn_on(tmp_path):
     program = (
         "import qnd, keras, sys\n"

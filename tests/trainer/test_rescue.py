@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from fitting import start_fit, succeed
-from qnd.engines.keras import rescue, state
-from qnd.fit import presets, shares
+from qnd.fit import script_env, sharding
+from qnd.keras_model import rollback
 from qnd.process.errors import UserError
 from training import STEPPING, progress_lines, weights
 
@@ -24,7 +23,7 @@ import keras, numpy as np, tensorflow as tf
 
 calls = []
 
-def strike():
+def strike(weight):
     calls.append(1)
     if len(calls) == int(sys.argv[1]) and os.environ.get("QND_IS_LEADER") == "0":
         os.kill(os.getpid(), 9)
@@ -32,8 +31,9 @@ def strike():
 
 class Torn(keras.Sequential):
     def compute_metrics(self, x, y, y_pred, sample_weight=None):
-        with tf.control_dependencies([tf.identity(self.weights[0].value)]):
-            y_pred += tf.ensure_shape(tf.numpy_function(strike, [], tf.float32), [])
+        # One with effects would keep the step from being split.
+        zero = tf.numpy_function(strike, [self.weights[0].value], tf.float32, stateful=False)
+        y_pred += tf.ensure_shape(zero, [])
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
 keras.utils.set_random_seed(1)
@@ -86,38 +86,43 @@ def test_from_keras_saves_all_that_it_has_reported(tasks, tmp_path):
 @pytest.mark.parametrize(
     ("width", "seconds", "kept"), [(2, 0, 2), (1500, 0, 1), (1500, 1, 2)], ids=str
 )
-def test_only_its_size_decides_how_recent_a_models_copy_is(
-    monkeypatch, tmp_path, width, seconds, kept
-):
-    model = keras.Sequential([keras.Input([width]), keras.layers.Dense(width, name="only")])
-    model.compile("sgd", "mse")
-    recent, now = rescue.Recent(state.State(model)), [0.0]
-    monkeypatch.setattr(rescue, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    assert recent.go_back() is None
+def test_only_its_size_decides_how_recent_a_models_copy_is(monkeypatch, width, seconds, kept):
+    variable, now = tf.Variable(tf.zeros([width, width])), [0.0]
+    monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    recent = rollback.Rollback([variable], is_for_one_step=False)
+    assert recent.restore() is None
 
     for step in (1, 2):
-        model.layers[0].bias.assign(np.full(width, step))
-        recent.renew(step, None)
+        variable.assign(tf.fill(variable.shape, float(step)))
+        recent.renew(step)
         now[0] += seconds
-    model.layers[0].bias.assign(np.full(width, 3))
-    step, snapshot = recent.go_back()
-    snapshot.write(checkpoint := str(tmp_path / "rescued"))
+    variable.assign_add(tf.ones_like(variable))
+    step, (value,) = recent.restore()
 
-    saved = state.Saved(checkpoint)
-    assert {step, saved["global_step"], *saved["only/bias"]} == {kept}
+    assert {step, *np.unique(value), *np.unique(variable)} == {kept}
+
+
+def test_a_copy_for_one_step_is_never_an_older_one(monkeypatch):
+    monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=iter([0, 1, 1]).__next__))
+    undo = rollback.Rollback([tf.Variable(tf.zeros([1500, 1500]))], is_for_one_step=True)
+
+    undo.renew(1)
+    assert undo.restore()[0] == 1
+    undo.renew(2)
+    assert undo.restore() is None
 
 
 def test_a_step_is_undone_whichever_way_it_has_written():
     dense, sparse = tf.Variable([1.0, 2.0]), tf.Variable([3.0, 4.0])
-    undo = rescue.Undo([dense, sparse])
-    assert not undo.apply()
+    undo = rollback.Rollback([dense, sparse], is_for_one_step=True)
+    assert not undo.restore()
 
-    for _ in range(2):
-        undo.prepare()
+    for step in range(2):
+        undo.renew(step)
         dense.assign_add([1.0, 1.0])
         sparse.scatter_add(tf.IndexedSlices([1.0], [0]))
 
-    assert undo.apply()
+    assert undo.restore()
     np.testing.assert_array_equal([dense, sparse], [[2, 3], [4, 4]])
 
 
@@ -125,7 +130,7 @@ def test_an_own_share_refuses_a_changing_number_of_tasks(monkeypatch):
     monkeypatch.setenv("QND_MIN_WORKERS", "1")
 
     with pytest.raises(UserError, match="drop --min-workers"):
-        shares.own_share(lambda index, count: tf.data.Dataset.range(3))
+        sharding.own_share(lambda index, count: tf.data.Dataset.range(3))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,7 @@ def test_a_scripts_variables_are_set_while_qnd_loads_keras_for_it(monkeypatch, s
     monkeypatch.setenv("B_", "0")
     before = dict(os.environ)
 
-    with presets.applied(source.encode()):
+    with script_env.applied(source.encode()):
         assert dict(os.environ) == before | found
 
     assert dict(os.environ) == before

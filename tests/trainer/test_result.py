@@ -17,6 +17,8 @@ from qnd_api import variables
 from qnd_api.result import Result
 from training import command_line, evaluation_lines, run_in_process, scalars, steps_taken
 
+pytestmark = pytest.mark.thorough
+
 PROGRAM = Path(__file__).parent / "programs/overshoot.py"
 program = runpy.run_path(str(PROGRAM))
 MODELS, rows = program["MODELS"], program["rows"]
@@ -82,7 +84,6 @@ def test_after_early_stopping_all_agree_on_the_best(tmp_path, kind, capsys, monk
 
 
 @pytest.mark.parametrize(("which", "step"), [("best", 30), ("latest", 50), ("30", 30), ("50", 50)])
-@pytest.mark.thorough(after=2)
 def test_a_flag_picks_the_checkpoint(folder, which, step):
     assert inferred(folder, f"--checkpoint={which}") == step
     assert evaluated(folder, f"--checkpoint={which}")["global_step"] == step
@@ -163,7 +164,6 @@ def start(tasks, name, *args):
 
 
 @pytest.mark.parametrize(("best", "result"), [(10, 10), (99, 40)])
-@pytest.mark.thorough(after=1)
 def test_the_leader_waits_for_a_slow_evaluator_and_keeps_what_it_may_pick(
     tasks, tmp_path, best, result
 ):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from qnd.cluster import roll_call
-from qnd.cluster.ring import Ring
-from qnd.cluster.tasks import find_cluster
-from qnd.engines.keras import exchange
-from qnd.fit import digests
+from qnd.contracts.cluster import find_cluster
+from qnd.distributed import all_reduce, rendezvous
+from qnd.distributed.ring import Ring
+from qnd.fit import checksums
 from qnd.process.errors import PeerLostError
 from training import free_ports
 
@@ -104,21 +103,21 @@ def test_a_forked_child_keeps_no_connection_alive(make_rings):
         child.join()
 
 
-def test_a_task_that_answers_the_roll_and_dies_holds_up_nobody_for_ever(monkeypatch):
-    monkeypatch.setattr(roll_call, "_RING_SECONDS", 0.5)
+def test_a_task_that_registers_and_dies_holds_up_nobody_for_ever(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_RING_SECONDS", 0.5)
     master, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
     hosts = {"master_host": master, "worker_hosts": worker}
-    (linked,) = at_once(roll_call.link, [find_cluster(**hosts, task_type="master")])
+    (linked,) = at_once(rendezvous.form_ring, [find_cluster(**hosts, task_type="master")])
 
-    roll_call.meet(find_cluster(**hosts, task_type="worker"))
+    rendezvous.barrier(find_cluster(**hosts, task_type="worker"))
 
     with pytest.raises(PeerLostError, match="lost worker-0 as the job started"):
         linked.result(PATIENCE)
 
 
 def test_a_gradient_through_a_sum_is_refused_and_not_dropped(make_rings, monkeypatch):
-    monkeypatch.setattr(exchange, "_rings", make_rings(2)[:1])
-    member = exchange.Member(exchange.new_group(), 0, 2, "/device:CPU:0")
+    monkeypatch.setattr(all_reduce, "_rings", make_rings(2)[:1])
+    member = all_reduce.Communicator(all_reduce.new_group(), 0, 2, "/device:CPU:0")
 
     def step(own):
         with tf.GradientTape() as tape:
@@ -135,5 +134,5 @@ def test_a_gradient_through_a_sum_is_refused_and_not_dropped(make_rings, monkeyp
 def test_a_change_of_every_weight_alike_changes_their_digest(dtype, factor):
     ones = tf.ones([64, 1024], dtype)
 
-    assert digests.of_numbers(ones) == digests.of_numbers(ones * 1)
-    assert digests.of_numbers(ones) != digests.of_numbers(ones * factor)
+    assert checksums.of_tensors([ones]) == checksums.of_tensors([ones * 1])
+    assert checksums.of_tensors([ones]) != checksums.of_tensors([ones * factor])

@@ -1,4 +1,4 @@
-"""The leader's host, against hosts that exist only as their reports."""
+"""The leader's supervisor, against supervisors that exist only as their reports."""
 
 import dataclasses
 import itertools
@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from qnd.host.rounds import GATHER_SECONDS, LATE_WORKER_SECONDS, Ending, Report, Rounds
+from qnd.supervisor.rounds import GATHER_SECONDS, LATE_WORKER_SECONDS, Ending, Report, Rounds
 
 ALL_REDUCE = ["master-0", "worker-0", "worker-1"]
 ON_PS = [*ALL_REDUCE, "ps-0"]
 
 
-class Hosts:
+class Supervisors:
     def __init__(self, tasks, min_workers=None, absent=()):
         self.rounds = Rounds(tasks, leader="master-0", min_workers=min_workers)
         self.reports, self.now, self._ids = {}, 0.0, itertools.count()
@@ -22,7 +22,7 @@ class Hosts:
         self.turn()
 
     def come(self, task):
-        self.reports[task] = Report(task=task, host=str(next(self._ids)), address=task)
+        self.reports[task] = Report(task=task, supervisor=str(next(self._ids)), address=task)
 
     def change(self, task, **fields):
         self.reports[task] = dataclasses.replace(self.reports[task], **fields)
@@ -38,7 +38,7 @@ class Hosts:
         order, report = self.rounds.order, self.reports[task]
         if report.running and report.round != order.round:
             self.change(task, running=False)
-        elif order.includes(task, report.host) and report.round != order.round:
+        elif order.includes(task, report.supervisor) and report.round != order.round:
             self.change(task, round=order.round, running=True, exit_code=None)
 
     def turn(self, seconds=0):
@@ -54,9 +54,9 @@ class Hosts:
 
 
 def training(tasks=ALL_REDUCE, **options):
-    hosts = Hosts(tasks, **options)
-    hosts.rounds.note_step()
-    return hosts
+    supervisors = Supervisors(tasks, **options)
+    supervisors.rounds.note_step()
+    return supervisors
 
 
 @pytest.mark.parametrize(
@@ -72,12 +72,12 @@ def training(tasks=ALL_REDUCE, **options):
     ],
 )
 def test_a_round_starts_with_enough_tasks(tasks, min_workers, absent, starts_after):
-    hosts = Hosts(tasks, min_workers, absent)
-    assert bool(hosts.running) == (starts_after == 0)
+    supervisors = Supervisors(tasks, min_workers, absent)
+    assert bool(supervisors.running) == (starts_after == 0)
 
-    hosts.turn(1000 if starts_after is None else starts_after)
+    supervisors.turn(1000 if starts_after is None else starts_after)
 
-    assert hosts.running == (set() if starts_after is None else set(tasks) - set(absent))
+    assert supervisors.running == (set() if starts_after is None else set(tasks) - set(absent))
 
 
 @pytest.mark.parametrize(
@@ -92,18 +92,21 @@ def test_a_round_starts_with_enough_tasks(tasks, min_workers, absent, starts_aft
     ],
 )
 def test_one_incident_is_blamed_once_on_its_cause(exits, blame, is_final):
-    hosts = training()
+    supervisors = training()
 
     for task, code in exits.items():
-        hosts.exit(task, code)
-    hosts.turn()
+        supervisors.exit(task, code)
+    supervisors.turn()
 
-    rounds = hosts.rounds
+    rounds = supervisors.rounds
     if is_final:
-        assert (rounds.order.failed, hosts.running) == (hosts.reports[blame].host, set())
+        assert (rounds.order.failed, supervisors.running) == (
+            supervisors.reports[blame].supervisor,
+            set(),
+        )
     else:
         assert (rounds.line.blame, rounds.line.exit_code) == (blame, exits[blame])
-        assert (rounds.line.crashes, hosts.running) == (1, set(ALL_REDUCE))
+        assert (rounds.line.crashes, supervisors.running) == (1, set(ALL_REDUCE))
 
 
 @pytest.mark.parametrize(
@@ -119,51 +122,51 @@ def test_one_incident_is_blamed_once_on_its_cause(exits, blame, is_final):
 def test_a_lost_host_is_no_crash_and_its_successor_is_taken_in(
     tasks, min_workers, lost, ending, left
 ):
-    hosts = training(tasks, min_workers=min_workers)
+    supervisors = training(tasks, min_workers=min_workers)
 
-    del hosts.reports[lost]
-    hosts.turn()
-    assert hosts.rounds.ending == ending
+    del supervisors.reports[lost]
+    supervisors.turn()
+    assert supervisors.rounds.ending == ending
     if ending:
-        hosts.exit("master-0", 1)
-    hosts.turn()
-    assert hosts.running == left
+        supervisors.exit("master-0", 1)
+    supervisors.turn()
+    assert supervisors.running == left
 
-    hosts.come(lost)
-    assert not hosts.rounds.order.includes(lost, hosts.reports[lost].host)
-    hosts.turn()
+    supervisors.come(lost)
+    assert not supervisors.rounds.order.includes(lost, supervisors.reports[lost].supervisor)
+    supervisors.turn()
     if left:
-        assert hosts.rounds.ending == (None if ending else Ending.REGROUP)
-        hosts.rounds.note_step()
-        hosts.advance()
-        assert hosts.rounds.ending == Ending.REGROUP
-        hosts.exit("worker-1", 75)
-        hosts.exit("master-0", None)
-        hosts.turn()
-    assert (hosts.running, hosts.rounds.line.crashes) == (set(tasks), 0)
+        assert supervisors.rounds.ending == (None if ending else Ending.REGROUP)
+        supervisors.rounds.note_step()
+        supervisors.advance()
+        assert supervisors.rounds.ending == Ending.REGROUP
+        supervisors.exit("worker-1", 75)
+        supervisors.exit("master-0", None)
+        supervisors.turn()
+    assert (supervisors.running, supervisors.rounds.line.crashes) == (set(tasks), 0)
 
 
 def test_rounds_that_bring_no_step_come_ever_later_and_are_given_up():
-    hosts = Hosts(ALL_REDUCE)
+    supervisors = Supervisors(ALL_REDUCE)
     for pause in (1, 3, 7):
-        assert not hosts.rounds.is_hopeless
-        hosts.exit("master-0", 139)
-        hosts.turn(pause - 0.5)
-        assert not hosts.running
-        hosts.turn(0.5)
+        assert not supervisors.rounds.is_hopeless
+        supervisors.exit("master-0", 139)
+        supervisors.turn(pause - 0.5)
+        assert not supervisors.running
+        supervisors.turn(0.5)
 
-    assert (hosts.rounds.is_hopeless, hosts.running) == (True, set())
+    assert (supervisors.rounds.is_hopeless, supervisors.running) == (True, set())
 
 
 def test_only_the_leaders_success_ends_the_job():
-    hosts = training(ON_PS)
-    hosts.exit("worker-0", 0)
-    assert (hosts.rounds.order.over, hosts.rounds.ending) == (False, None)
+    supervisors = training(ON_PS)
+    supervisors.exit("worker-0", 0)
+    assert (supervisors.rounds.order.over, supervisors.rounds.ending) == (False, None)
 
-    hosts.exit("master-0", 0)
-    hosts.turn()
+    supervisors.exit("master-0", 0)
+    supervisors.turn()
 
-    assert (hosts.rounds.order.over, hosts.running) == (True, {"worker-1", "ps-0"})
+    assert (supervisors.rounds.order.over, supervisors.running) == (True, {"worker-1", "ps-0"})
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -171,25 +174,25 @@ def test_after_any_faults_all_train_together_and_no_two_rounds_meet(seed):
     rng = random.Random(seed)
     for _ in range(50):
         tasks = rng.choice([ALL_REDUCE, ON_PS])
-        hosts, kills = training(tasks, min_workers=rng.choice([None, 0, 1])), 0
+        supervisors, kills = training(tasks, min_workers=rng.choice([None, 0, 1])), 0
         for number in range(200):
             task, is_calm = rng.choice(tasks), number >= 80
-            report = hosts.reports.get(task)
+            report = supervisors.reports.get(task)
             move = "go on" if is_calm else rng.choice(["kill", "lose", *["go on"] * 10])
             if move == "kill" and report and report.running:
                 kills += 1
-                hosts.exit(task, 137)
+                supervisors.exit(task, 137)
             elif move == "lose" and task != "master-0":
-                hosts.reports.pop(task, None)
+                supervisors.reports.pop(task, None)
             elif not report:
-                hosts.come(task)
-            elif task == "master-0" and report.running and hosts.rounds.ending:
-                hosts.exit(task, None)
+                supervisors.come(task)
+            elif task == "master-0" and report.running and supervisors.rounds.ending:
+                supervisors.exit(task, None)
             else:
-                hosts.obey(task)
-            hosts.now += 1
-            hosts.rounds.note_step()
-            hosts.advance()
-            assert len({hosts.reports[each].round for each in hosts.running}) <= 1
-        assert (hosts.running, hosts.rounds.ending) == (set(tasks), None)
-        assert hosts.rounds.line.crashes <= kills
+                supervisors.obey(task)
+            supervisors.now += 1
+            supervisors.rounds.note_step()
+            supervisors.advance()
+            assert len({supervisors.reports[each].round for each in supervisors.running}) <= 1
+        assert (supervisors.running, supervisors.rounds.ending) == (set(tasks), None)
+        assert supervisors.rounds.line.crashes <= kills

@@ -10,13 +10,13 @@ import pytest
 import tensorflow as tf
 
 import qnd
+from qnd.contracts.data_position import DataPosition
 from qnd.contracts.engine import Snapshot
 from qnd.contracts.model_function import as_model_fn
-from qnd.contracts.place import Place
 from qnd.process import logs
 from qnd.process.errors import NanError
-from qnd.storage import background, files
-from qnd.storage.checkpoints import Checkpoints, place_of
+from qnd.storage import background, files, saving
+from qnd.storage.checkpoints import Checkpoints, position_of
 from training import command_line, run_in_process
 
 v1 = tf.compat.v1
@@ -209,19 +209,19 @@ def test_a_file_that_does_not_fit_gets_one_line_and_leaves_no_litter(
     assert "Traceback" not in task.log
     output = task.folder / "output"
     checkpoints = Checkpoints(str(output))
-    assert (checkpoints.steps(), checkpoints.damage_to(kept[0])) == (kept, None)
+    assert (checkpoints.steps(), checkpoints.find_damage(kept[0])) == (kept, None)
     assert not [*output.rglob("*unfinished*"), *output.rglob("*temp*"), *output.glob("export/*")]
     assert not list(output.glob("model.keras"))
 
 
-def snapshot(place=None, **more):
+def snapshot(position=None, **more):
     def write(prefix):
         tf.raw_ops.SaveV2(prefix=prefix, tensor_names=["a"], shape_and_slices=[""], tensors=[1.0])
 
-    return Snapshot(write=write, place=place, **more)
+    return Snapshot(write=write, position=position, **more)
 
 
-PLACE = Place.beginning(seed=1, data="a", epochs=None, readers=1)
+POSITION = DataPosition.beginning(seed=1, data="a", epochs=None, readers=1)
 
 
 def test_a_checkpoint_counts_only_once_it_has_passed_its_check(tmp_path):
@@ -233,7 +233,7 @@ def test_a_checkpoint_counts_only_once_it_has_passed_its_check(tmp_path):
         return "a"
 
     with pytest.raises(NanError):
-        checkpoints.save(1, snapshot(PLACE, nan_variable=check))
+        saving.save(checkpoints, 1, snapshot(POSITION, nan_variable=check))
 
     assert not list(tmp_path.iterdir())
 
@@ -241,9 +241,9 @@ def test_a_checkpoint_counts_only_once_it_has_passed_its_check(tmp_path):
 @pytest.mark.parametrize("poisoned", [None, "a"])
 def test_a_save_in_the_background_keeps_its_turn_and_tells_how_it_went(tmp_path, poisoned):
     checkpoints, may_end, seen = Checkpoints(str(tmp_path)), threading.Event(), []
-    held = snapshot(PLACE, nan_variable=lambda: may_end.wait(60) and poisoned)
+    held = snapshot(POSITION, nan_variable=lambda: may_end.wait(60) and poisoned)
 
-    checkpoints.save(1, held, may_go_on=True)
+    saving.save(checkpoints, 1, held, may_go_on=True)
     background.later(str(tmp_path), lambda: seen.append(checkpoints.steps()))
     assert (checkpoints.steps(), seen) == ([], [])
     may_end.set()
@@ -256,11 +256,11 @@ def test_a_save_in_the_background_keeps_its_turn_and_tells_how_it_went(tmp_path,
 
 def test_a_place_goes_with_its_checkpoint(tmp_path):
     checkpoints = Checkpoints(str(tmp_path), keep=1)
-    checkpoints.save(1, snapshot(PLACE))
-    checkpoints.save(2, snapshot(PLACE))
-    assert place_of(checkpoints.path(2)) == PLACE
+    saving.save(checkpoints, 1, snapshot(POSITION))
+    saving.save(checkpoints, 2, snapshot(POSITION))
+    assert position_of(checkpoints.path(2)) == POSITION
 
-    checkpoints.save(2, snapshot())
+    saving.save(checkpoints, 2, snapshot())
     checkpoints.tidy()
 
     assert not list(tmp_path.glob("place-*"))
@@ -268,7 +268,7 @@ def test_a_place_goes_with_its_checkpoint(tmp_path):
 
 def test_what_a_killed_save_left_is_removed(tmp_path):
     checkpoints = Checkpoints(str(tmp_path))
-    checkpoints.save(1, snapshot(PLACE))
+    saving.save(checkpoints, 1, snapshot(POSITION))
     checkpoints.tidy()
     (tmp_path / "model.ckpt-2.notes").touch()
     before = set(tmp_path.iterdir())

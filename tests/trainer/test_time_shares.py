@@ -9,6 +9,8 @@ from fitting import succeed
 from qnd.training.time_shares import TimeShares, advice
 from training import scalars
 
+pytestmark = pytest.mark.thorough
+
 SCRIPT = Path(__file__).parent / "programs/one_slow_part.py"
 NAMES = ["master-0", "worker-0", "worker-1"]
 
@@ -43,6 +45,7 @@ def test_shares_are_of_the_recent_past_and_advice_comes_once(capsys):
             assert capsys.readouterr() == ("", "")
     with shares.saving():
         now += 5
+    shares.add(())  # As when the leader is left alone.
 
     assert shares.own == pytest.approx({"input": 2 / 25, "saves": 5 / 25})
     assert "".join(capsys.readouterr()).count("waits for its input 90%") == 1
@@ -62,7 +65,6 @@ def test_shares_are_of_the_recent_past_and_advice_comes_once(capsys):
         ("graph", "step", 0, None, None),
     ],
 )
-@pytest.mark.thorough(after=4)
 def test_a_job_shows_what_it_waits_for(tasks, kind, slow, workers, said, large):
     words = [*(["qnd.fit", str(SCRIPT)] if kind == "fit" else []), kind, slow, NAMES[workers]]
     script = "-m" if kind == "fit" else SCRIPT

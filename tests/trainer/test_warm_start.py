@@ -14,6 +14,8 @@ from qnd.contracts.model_function import as_model_fn
 from qnd.process.errors import UserError
 from training import run_in_process, weights
 
+pytestmark = pytest.mark.thorough
+
 PROGRAM = Path(__file__).parent / "programs/heads.py"
 program = runpy.run_path(str(PROGRAM))
 X, rows, graph_model, build = (program[name] for name in ("X", "rows", "graph_model", "build"))
@@ -61,7 +63,6 @@ def test_a_graph_model_gets_all_but_its_optimizer_and_its_new_head(old, tmp_path
     assert "not starting from /gone, since this job has a checkpoint" in capsys.readouterr().out
 
 
-@pytest.mark.thorough
 def test_settings_choose_and_rename_variables(old, tmp_path):
     source = old[0] / "graph"
     settings = partial(qnd.WarmStartSettings, source / "model.ckpt-5", ["trunk/", "head/bias:0"])
@@ -85,7 +86,6 @@ def test_settings_choose_and_rename_variables(old, tmp_path):
 @pytest.mark.parametrize(
     "name", ["keras", "keras/model.ckpt-5.index", "notebook.keras", "plain.weights.h5"]
 )
-@pytest.mark.thorough(after=2)
 def test_a_keras_model_starts_as_the_old_one_ended(old, tmp_path, name, capsys):
     folder, losses = old
     results = train(tmp_path, keras_model(rate=0.0, data=-X), f"--init_from={folder / name}")
@@ -124,7 +124,6 @@ def of_words(vocabulary, rate):
     return qnd.from_keras(build)
 
 
-@pytest.mark.thorough
 def test_a_vocabulary_comes_with_its_embedding(tmp_path, capsys):
     loss = train(tmp_path / "old", of_words("aaabbc", 0.5), steps=20, data=words)["loss"]
 
@@ -157,7 +156,6 @@ def test_weights_that_cannot_be_used_fail_the_job(old, tmp_path, model, name, me
 
 
 @pytest.mark.parametrize(("kind", "ps"), [("graph", 1), ("keras", 0), ("keras", 1)])
-@pytest.mark.thorough(after=1)
 def test_on_a_cluster_only_the_leader_needs_the_file(old, tasks, tmp_path, kind, ps):
     folder, losses = old
     (tmp_path / "source").symlink_to(folder / kind)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from qnd import export, fit, inputs
-from qnd.commands import sharing
+from qnd.commands import argparse_interop
 from qnd.commands.definitions import (
     def_evaluate,
     def_infer,
@@ -57,7 +57,7 @@ _SESSION_HOOKS = {
 
 def __getattr__(name: str) -> Any:
     if name not in _SESSION_HOOKS:
-        raise AttributeError(f"qnd has no {name}: docs/porting.md lists what it has")
+        raise AttributeError(f"qnd has no {name}: docs/reference/python.md lists what it has")
     import tensorflow as tf
 
     return getattr(tf.compat.v1.train, name)
@@ -66,4 +66,4 @@ def __getattr__(name: str) -> Any:
 quiet.silence_tensorflow()
 exits.cover_start_up()
 open_files.raise_limit()
-sharing.share_command_line()
+argparse_interop.share_command_line()

@@ -26,7 +26,7 @@ class TensorServingInputReceiver:
 
 @refusing_unknown
 class ServingInputReceiver(TensorServingInputReceiver):
-    """The same, but a lone tensor reaches the model function as `{"feature": tensor}`."""
+    """As `TensorServingInputReceiver`, but a lone tensor becomes `{"feature": tensor}`."""
 
     def __init__(self, features: Any, receiver_tensors: Any) -> None:
         named = features if isinstance(features, Mapping) else {"feature": features}
@@ -35,6 +35,8 @@ class ServingInputReceiver(TensorServingInputReceiver):
 
 @dataclass(frozen=True, eq=False)
 class PredictOutput:
+    """The outputs of one signature, for `EstimatorSpec`'s `export_outputs`."""
+
     outputs: Any
 
 

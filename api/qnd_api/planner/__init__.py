@@ -7,51 +7,51 @@ task's absence before it leaves that task out.
 from collections.abc import Iterable
 from datetime import datetime
 
-from qnd_api.job import Job
-from qnd_api.planner import endings, nodes, recovery, reporting, starting, turns
-from qnd_api.planner.draft import Draft, Plan
-from qnd_api.planner.turns import Outlook
+from qnd_api.job import TFQndJob
+from qnd_api.planner import completion, nodes, queueing, recovery, reporting, startup
+from qnd_api.planner.builder import Plan, PlanBuilder
+from qnd_api.planner.queueing import Capacity
 from qnd_api.tasks import Cause, TaskState
 
-__all__ = ["Outlook", "Plan", "plan"]
+__all__ = ["Capacity", "Plan", "plan"]
 
 
 def plan(
-    job: Job,
+    job: TFQndJob,
     tasks: Iterable[TaskState],
     now: datetime,
     *,
-    obstacle: Cause | None = None,
-    outlook: Outlook | None = None,
+    blocker: Cause | None = None,
+    capacity: Capacity | None = None,
     fenced: bool = False,
     held: bool = False,
 ) -> Plan:
-    """`obstacle` is why the runtime could not start tasks when it last tried.
+    """`blocker` is why the runtime could not start tasks when it last tried.
 
     `fenced` says that a leader on a lost node cannot write where its successor does.
     `held` says that a job which has no tasks must wait for others of its sweep.
     """
-    draft = Draft(job, tasks, now, fenced=fenced)
+    draft = PlanBuilder(job, tasks, now, fenced=fenced)
     if held:
-        starting.wait_for_sweep(draft)
+        startup.wait_for_sweep(draft)
     elif not draft.status.ended:
-        _advance(draft, obstacle, outlook or Outlook())
+        _advance(draft, blocker, capacity or Capacity())
     if draft.status.ended:
-        endings.clean_up(draft)
+        completion.clean_up(draft)
     reporting.summarize(draft)
     return draft.to_plan()
 
 
-def _advance(draft: Draft, obstacle: Cause | None, outlook: Outlook) -> None:
-    starting.record_tasks(draft)
+def _advance(draft: PlanBuilder, blocker: Cause | None, capacity: Capacity) -> None:
+    startup.record_tasks(draft)
     nodes.record_silence(draft)
     reporting.record_progress(draft)
     recovery.count_crashes(draft)
-    if endings.succeed_if_done(draft) or endings.fail_if_past_deadline(draft):
+    if completion.succeed_if_done(draft) or completion.fail_if_past_deadline(draft):
         return
     recovery.handle_incident(draft)
-    incident = draft.ledger.incident
+    incident = draft.state.incident
     if not draft.status.ended and not (incident and incident.stops_all):
-        turns.take_turns(draft, outlook, held_up=obstacle is not None)
-        starting.start_tasks(draft, obstacle)
-        endings.fail_if_pending_too_long(draft)
+        queueing.take_turns(draft, capacity, held_up=blocker is not None)
+        startup.start_tasks(draft, blocker)
+        completion.fail_if_pending_too_long(draft)

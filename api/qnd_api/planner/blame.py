@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from qnd_api import exit_codes
-from qnd_api.planner.draft import Draft
-from qnd_api.status import Loss
+from qnd_api.planner.builder import PlanBuilder
+from qnd_api.status import TaskLoss
 from qnd_api.tasks import Cause, TaskState
 
 OUT_OF_MEMORY = "OOMKilled"
@@ -30,60 +30,49 @@ _NO_FLAGS = (
 )
 
 
-def find_losses(draft: Draft) -> list[Loss]:
+def find_losses(draft: PlanBuilder) -> list[TaskLoss]:
     current = draft.current()
-    finished, told = set(draft.ledger.finished), set(draft.ledger.stopped)
+    finished, told = set(draft.state.finished), set(draft.state.stopped)
     losses = (
         _loss_of(draft, name, current.get(name), told=name in told)
-        for name in draft.ledger.created
+        for name in draft.state.created
         if name not in finished
     )
     return [loss for loss in losses if loss]
 
 
-def first_cause(losses: Iterable[Loss]) -> Loss:
+def first_cause(losses: Iterable[TaskLoss]) -> TaskLoss:
     return min(losses, key=_rank)
 
 
-def _rank(loss: Loss) -> tuple[int, datetime, int]:
+def _rank(loss: TaskLoss) -> tuple[int, datetime, int]:
     if loss.exit_code is None:
         return 0, loss.time, 0
     if loss.reason == TRANSIENT:
         return 2, loss.time, 0
-    # Pods report whole seconds. In a tie, blame the exit that losing a peer cannot explain:
-    # programs raise then, and TensorFlow's coordination service aborts.
-    aborted = loss.exit_code == exit_codes.SIGNAL_BASE + signal.SIGABRT
-    return 1, loss.time, 3 if aborted else {KILLED: 1, ERROR: 2}.get(loss.reason, 0)
+    # Pods report whole seconds, so ties are common. No lost peer explains a full memory or disk.
+    by_code = loss.reason in (KILLED, ERROR)
+    return 1, loss.time, exit_codes.blame_rank(loss.exit_code) if by_code else -1
 
 
-def _loss_of(draft: Draft, name: str, task: TaskState | None, *, told: bool) -> Loss | None:
+def _loss_of(
+    draft: PlanBuilder, name: str, task: TaskState | None, *, told: bool
+) -> TaskLoss | None:
+    code, node, time = None, None, (task.exited_at if task else None) or draft.now
     if task and task.overuse:
-        reason, message = task.overuse
         # However it answered the eviction, it was killed.
-        code = task.exit_code or UNKNOWN_SIGNAL
-        time = task.exited_at or draft.now
-        return Loss(
-            task=name, reason=reason, message=f"{name} {message}", time=time, exit_code=code
-        )
-    if disruption := _disruption_of(draft, task, told=told):
-        reason, message = disruption
-        node = task.node if task else None
-        return Loss(
-            task=name, reason=reason, message=f"{name} {message}", time=draft.now, node=node
-        )
-    if task is None or not task.exit_code or (told and not _failed_by_itself(draft, task)):
+        cause, code = task.overuse, task.exit_code or UNKNOWN_SIGNAL
+    elif disruption := _disruption_of(draft, task, told=told):
+        cause, node, time = disruption, task.node if task else None, draft.now
+    elif task and task.exit_code and (not told or _failed_by_itself(draft, task)):
+        cause, code = _describe_exit(task, task.exit_code), task.exit_code
+    else:
         return None
-    reason, message = _describe_exit(task, task.exit_code)
-    return Loss(
-        task=name,
-        reason=reason,
-        message=f"{name} {message}",
-        time=task.exited_at or draft.now,
-        exit_code=task.exit_code,
-    )
+    reason, message = cause.reason, f"{name} {cause.message}"
+    return TaskLoss(task=name, reason=reason, message=message, time=time, exit_code=code, node=node)
 
 
-def _disruption_of(draft: Draft, task: TaskState | None, *, told: bool) -> Cause | None:
+def _disruption_of(draft: PlanBuilder, task: TaskState | None, *, told: bool) -> Cause | None:
     if task and task.disruption:
         return task.disruption
     if task and not task.exited and draft.is_on_lost_node(task):
@@ -95,16 +84,16 @@ def _disruption_of(draft: Draft, task: TaskState | None, *, told: bool) -> Cause
     return _SHUT_DOWN if _was_shut_down(draft, task) else None
 
 
-def _was_shut_down(draft: Draft, task: TaskState) -> bool:
+def _was_shut_down(draft: PlanBuilder, task: TaskState) -> bool:
     """A machine that powers off sends SIGTERM, often unknown to Kubernetes. It does so once."""
-    earlier = draft.ledger.shut_down
+    earlier = draft.state.shut_down
     is_news = task.node is not None and task.node not in earlier and len(earlier) < MAX_SHUTDOWNS
     return task.exit_code == exit_codes.TERMINATED and is_news
 
 
-def _failed_by_itself(draft: Draft, task: TaskState) -> bool:
+def _failed_by_itself(draft: PlanBuilder, task: TaskState) -> bool:
     """Whether a task that was told to stop had in fact failed before the word reached it."""
-    blame = draft.ledger.incident and draft.ledger.incident.blame
+    blame = draft.state.incident and draft.state.incident.blame
     if not blame or task.exit_code == exit_codes.TERMINATED:
         return False
     # The trainer answers a stop with 143, so an error that it reports is its own.
@@ -127,3 +116,27 @@ def describe_code(code: int, error: str | None = None) -> Cause:
         detail = f": {_NO_FLAGS}"
     reason = TRANSIENT if code == exit_codes.TRANSIENT else ERROR
     return Cause(reason, f"exited with code {code}{detail}")
+
+
+def uncounted_crashes(draft: PlanBuilder) -> list[TaskLoss]:
+    """Trainers that were started anew, as the leader has told since this was last asked."""
+    state, leader = draft.state, draft.current().get(draft.spec.leader.name)
+    if leader is None:
+        return []
+    lines = (leader.round, leader.progress, leader.result)
+    total = max(line.crashes or 0 for line in lines if line)
+    known = state.crashes.get(leader.uid, 0)
+    if total <= known:
+        return []
+    state.crashes = {leader.uid: total}
+    # Only the newest is told of in full, and even that line may have scrolled out of sight.
+    line = leader.round if leader.round and leader.round.crashes == total else None
+    if line and line.blame and line.exit_code:
+        name, code = line.blame, line.exit_code
+        reason, how = describe_code(code)
+        message = f"{name}'s trainer {how}"
+    else:
+        name, code = leader.name, UNKNOWN_SIGNAL
+        reason, message = KILLED, "a trainer crashed"
+    loss = TaskLoss(task=name, reason=reason, message=message, time=draft.now, exit_code=code)
+    return [loss] * min(total - known, draft.policy.backoff_limit + 1)

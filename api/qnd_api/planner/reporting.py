@@ -1,6 +1,6 @@
 """The parts of a job's status that only inform: progress, counts and conditions."""
 
-from qnd_api.planner.draft import Draft
+from qnd_api.planner.builder import PlanBuilder
 from qnd_api.progress import ProgressLine, as_number
 from qnd_api.result import Result
 from qnd_api.status import Condition, Phase, Progress, RoleCounts
@@ -9,7 +9,7 @@ from qnd_api.tasks import Role
 _CONDITIONS = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
 
-def record_progress(draft: Draft) -> None:
+def record_progress(draft: PlanBuilder) -> None:
     status = draft.status
     for task in draft.current().values():
         if task.leads:
@@ -24,7 +24,7 @@ def record_progress(draft: Draft) -> None:
                 status.metrics_step = task.evaluation.step
 
 
-def _record_report(draft: Draft, report: ProgressLine | Result | None) -> None:
+def _record_report(draft: PlanBuilder, report: ProgressLine | Result | None) -> None:
     if report is None or report.step is None:
         return
     status = draft.status
@@ -40,22 +40,22 @@ def _record_report(draft: Draft, report: ProgressLine | Result | None) -> None:
     if report.resumed_from is not None:
         status.resumed_from_step = report.resumed_from
     if report.checkpoint is not None:
-        ledger = draft.ledger
-        highest = max(ledger.highest_step or 0, status.checkpoint_step or 0)
+        state = draft.state
+        highest = max(state.highest_step or 0, status.checkpoint_step or 0)
         if report.checkpoint > highest:
-            status.failures, ledger.shut_down = 0, []
-        ledger.highest_step = max(highest, report.checkpoint)
+            status.failures, state.shut_down = 0, []
+        state.highest_step = max(highest, report.checkpoint)
         status.checkpoint_step = report.checkpoint
 
 
-def summarize(draft: Draft) -> None:
+def summarize(draft: PlanBuilder) -> None:
     draft.status.observed_generation = draft.job.metadata.generation
     _count_tasks(draft)
     _set_conditions(draft)
 
 
-def _count_tasks(draft: Draft) -> None:
-    current, finished = draft.current(), set(draft.ledger.finished)
+def _count_tasks(draft: PlanBuilder) -> None:
+    current, finished = draft.current(), set(draft.state.finished)
     roles: dict[str, RoleCounts] = {}
     for task_id in draft.spec.tasks:
         counts = roles.setdefault(task_id.role.value, RoleCounts())
@@ -74,7 +74,7 @@ def _count_tasks(draft: Draft) -> None:
     draft.status.ready = f"{running}/{len(draft.spec.tasks)}"
 
 
-def _set_conditions(draft: Draft) -> None:
+def _set_conditions(draft: PlanBuilder) -> None:
     status = draft.status
     old = {condition.type: condition for condition in status.conditions}
     status.conditions = []
@@ -83,18 +83,15 @@ def _set_conditions(draft: Draft) -> None:
         before = old.get(phase.value)
         if before is None and not holds:
             continue
-        unchanged = before is not None and (before.status == "True") == holds
-        status.conditions.append(
-            Condition(
-                type=phase.value,
-                status="True" if holds else "False",
-                reason=status.reason if holds else status.phase.value,
-                message=status.message if holds else "",
-                last_transition_time=(
-                    before.last_transition_time
-                    if before and unchanged
-                    else draft.now.replace(microsecond=0)
-                ),
-                observed_generation=status.observed_generation,
-            )
+        since = draft.now.replace(microsecond=0)
+        if before and (before.status == "True") == holds:
+            since = before.last_transition_time
+        condition = Condition(
+            type=phase.value,
+            status="True" if holds else "False",
+            reason=status.reason if holds else status.phase.value,
+            message=status.message if holds else "",
+            last_transition_time=since,
+            observed_generation=status.observed_generation,
         )
+        status.conditions.append(condition)

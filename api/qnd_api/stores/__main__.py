@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from qnd_api import exit_codes
-from qnd_api.stores import copying
+from qnd_api.stores import downloads
 from qnd_api.stores.client import Client, is_known_to_job
-from qnd_api.stores.faults import StoreError
+from qnd_api.stores.errors import StoreError
 
 _FOLLOW_SECONDS = 5
 
@@ -27,13 +27,13 @@ def _say(text: str) -> None:
 
 def _board(client: Client, url: str, arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        copying.follow_events(client, url, Path(folder))
+        downloads.follow_events(client, url, Path(folder))
         board = subprocess.Popen(["tensorboard", f"--logdir={folder}", *arguments])
         try:
             while True:
                 with suppress(subprocess.TimeoutExpired):
                     return board.wait(_FOLLOW_SECONDS)
-                copying.follow_events(client, url, Path(folder))
+                downloads.follow_events(client, url, Path(folder))
         finally:
             board.terminate()
 
@@ -45,9 +45,9 @@ def main(verb: str, url: str, *rest: str) -> int:
         if verb == "board":
             return _board(client, url, list(rest))
         if verb == "code":
-            copying.fetch_code(client, url, rest[0], Path(rest[1]))
+            downloads.fetch_code(client, url, rest[0], Path(rest[1]))
         else:
-            _say(f"fetched {copying.fetch_data(client, url, Path(rest[0]))} files from {url}")
+            _say(f"fetched {downloads.fetch_data(client, url, Path(rest[0]))} files from {url}")
     except StoreError as error:
         _say(f"error: {error}")
         return exit_codes.TRANSIENT if error.may_pass else exit_codes.FAILURE

@@ -15,7 +15,7 @@ from obstore import exceptions
 from obstore.store import S3Store
 
 from qnd_api import stores, variables
-from qnd_api.stores.faults import GoneError, StoreError, diagnose
+from qnd_api.stores.errors import GoneError, StoreError, diagnose
 
 T = TypeVar("T")
 
@@ -82,10 +82,8 @@ class Client:
                 self._settings[name] = value
 
     def find(self, url: str) -> Object | None:
-        def request(store: S3Store, key: str) -> Object | None:
-            return _object(url, store.head(key)) if key else None
-
-        return self._unless_missing("read", url, request)
+        found = self._unless_missing("read", url, lambda store, key: key and store.head(key))
+        return _object(url, found) if found else None
 
     def read(self, url: str) -> tuple[bytes, str | None] | None:
         """The content and its version."""
@@ -225,7 +223,7 @@ class Client:
             now, is_known = time.monotonic(), patience == PATIENCE_SECONDS
             # A long upload that fails late has not been failing for long.
             failed_at = failed_at or (now if is_known else started)
-            message = f"cannot {verb} {url}: {fault.cause}"
+            message = f"cannot {verb} {url}: {fault}"
             if not fault.may_pass or now - failed_at >= patience:
                 raise self.error(message, fault.may_pass and is_known)
             if is_known and now - failed_at >= QUIET_SECONDS and now - self._warned_at >= patience:

@@ -5,12 +5,11 @@ it. So one conditional write commits a checkpoint, no upload can overwrite anoth
 that dies leaves no multipart upload, which no listing would show.
 """
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qnd_api import stores
+from qnd_api import records, stores
 from qnd_api.stores.client import PIECE_BYTES, Client, Object
 
 RECORD = ".qnd-commits.json"
@@ -23,12 +22,10 @@ Files = dict[str, list[Object]]
 
 def decode(client: Client, url: str, content: bytes) -> dict[str, Any]:
     """Of this record, or of any other that has a format."""
-    try:
-        record: dict[str, Any] = json.loads(content)
-        is_known = record["format"] <= FORMAT
-    except (KeyError, TypeError, ValueError):
-        raise client.error(f"{url} is damaged: restore it, or use another output", False) from None
-    if not is_known:
+    record = records.parse(content) or {}
+    if not isinstance(record.get("format"), int):
+        raise client.error(f"{url} is damaged: restore it, or use another output", False)
+    if record["format"] > FORMAT:
         raise client.error(f"{url} was written by a newer qnd: use that", False)
     return record
 

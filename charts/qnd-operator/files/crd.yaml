@@ -76,14 +76,14 @@ spec:
                   type: string
                 minItems: 1
                 type: array
-                description: As in a container.
+                description: The program, as in a container. Without it, the image's own runs.
               args:
-                description: As in a container. The cluster flags follow them.
+                description: The program's arguments. qnd's flags follow them, unless injectFlags is false.
                 items:
                   type: string
                 type: array
               env:
-                description: As in a container.
+                description: Environment variables, as in a container.
                 items:
                   properties:
                     name:
@@ -153,7 +153,7 @@ spec:
                 maxItems: 1024
                 type: array
               envFrom:
-                description: As in a container.
+                description: Secrets and ConfigMaps to take variables from, as in a container.
                 items:
                   properties:
                     prefix:
@@ -190,6 +190,7 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                       type: string
+                      description: The PersistentVolumeClaim to mount.
                     url:
                       maxLength: 2048
                       pattern: ^s3://[A-Za-z0-9._-]+(/.*)?$
@@ -197,6 +198,7 @@ spec:
                       description: A folder, an object or a glob in a store. Each task gets a copy before
                         it starts.
                     mountPath:
+                      description: Where the data appears in each task.
                       maxLength: 1024
                       pattern: ^/.+$
                       type: string
@@ -204,8 +206,10 @@ spec:
                       maxLength: 1024
                       pattern: ^((\.|\.?[^./][^/]*|\.\.[^/]+)(/+|$))+$
                       type: string
+                      description: Mount only this folder of the claim.
                     readOnly:
                       default: true
+                      description: Whether the claim is mounted read-only.
                       type: boolean
                   required:
                   - mountPath
@@ -216,7 +220,8 @@ spec:
                 maxItems: 32
                 type: array
               code:
-                description: The files that become the working directory.
+                description: The files that become the working directory, /workspace. The image needs
+                  sh and tar.
                 properties:
                   configMapName:
                     maxLength: 253
@@ -232,13 +237,16 @@ spec:
                     maxLength: 64
                     pattern: ^[0-9a-f]{64}$
                     type: string
-                    description: Of the object at url, which is checked before it is unpacked.
+                    description: The digest of the archive at url. Each pod checks it before unpacking.
                 type: object
                 x-kubernetes-validations:
                 - message: set configMapName, or url and sha256
                   rule: has(self.url) == has(self.sha256) && has(self.url) != has(self.configMapName)
               pip:
-                description: Arguments to `pip install`, which runs before each task starts.
+                description: 'Arguments to `pip install`, which runs before each task starts. The leader
+                  resolves them
+
+                  once, and all tasks and attempts get the versions in status.requirements.'
                 items:
                   type: string
                 type: array
@@ -250,11 +258,12 @@ spec:
                     maxLength: 32
                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: string
-                    description: The size of the claim `<job>-output`.
+                    description: The size of the new claim `<job>-output`. It may grow later.
                   storageClassName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                    description: The StorageClass of the new claim. By default the cluster's.
                   accessModes:
                     items:
                       enum:
@@ -265,6 +274,7 @@ spec:
                     maxItems: 2
                     minItems: 1
                     type: array
+                    description: The access modes of the new claim. By default ReadWriteOnce.
                   claimName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -274,6 +284,7 @@ spec:
                     maxLength: 1024
                     pattern: ^((\.|\.?[^./][^/]*|\.\.[^/]+)(/+|$))+$
                     type: string
+                    description: Use only this folder of the claim in claimName.
                   url:
                     maxLength: 2048
                     pattern: ^[a-z][a-z0-9+.-]*://.+$
@@ -311,6 +322,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
+                    description: 1, or 0 for a job that has no master.
                     maximum: 1
                     minimum: 0
                     type: integer
@@ -321,7 +333,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
-                    description: CPU, memory and other resources, as in a container.
+                    description: CPU, memory and other resources for each task, as in a container.
                     properties:
                       requests:
                         type: object
@@ -337,7 +349,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                     type: object
                   template:
-                    description: Merged over the job's template.
+                    description: A pod template for this role, merged over the job's.
                     properties:
                       metadata:
                         properties:
@@ -405,6 +417,7 @@ spec:
                 properties:
                   replicas:
                     default: 0
+                    description: The number of tasks.
                     maximum: 500
                     minimum: 0
                     type: integer
@@ -415,7 +428,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
-                    description: CPU, memory and other resources, as in a container.
+                    description: CPU, memory and other resources for each task, as in a container.
                     properties:
                       requests:
                         type: object
@@ -431,7 +444,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                     type: object
                   template:
-                    description: Merged over the job's template.
+                    description: A pod template for this role, merged over the job's.
                     properties:
                       metadata:
                         properties:
@@ -496,8 +509,7 @@ spec:
                     maximum: 500
                     minimum: 0
                     type: integer
-                    description: Start, and go on, with this many, and take in others as they come. Implies
-                      restartInPlace.
+                    description: Train as soon and as long as this many workers are there. Implies restartInPlace.
                 type: object
                 x-kubernetes-validations:
                 - message: minReplicas may not be more than replicas
@@ -508,6 +520,7 @@ spec:
                 properties:
                   replicas:
                     default: 0
+                    description: The number of tasks.
                     maximum: 500
                     minimum: 0
                     type: integer
@@ -518,7 +531,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
-                    description: CPU, memory and other resources, as in a container.
+                    description: CPU, memory and other resources for each task, as in a container.
                     properties:
                       requests:
                         type: object
@@ -534,7 +547,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                     type: object
                   template:
-                    description: Merged over the job's template.
+                    description: A pod template for this role, merged over the job's.
                     properties:
                       metadata:
                         properties:
@@ -602,6 +615,7 @@ spec:
                 properties:
                   replicas:
                     default: 0
+                    description: 1 for an evaluator, or 0 to let the leader evaluate.
                     maximum: 1
                     minimum: 0
                     type: integer
@@ -612,7 +626,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
-                    description: CPU, memory and other resources, as in a container.
+                    description: CPU, memory and other resources for each task, as in a container.
                     properties:
                       requests:
                         type: object
@@ -628,7 +642,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                     type: object
                   template:
-                    description: Merged over the job's template.
+                    description: A pod template for this role, merged over the job's.
                     properties:
                       metadata:
                         properties:
@@ -692,7 +706,7 @@ spec:
                 type: object
                 default: {}
               template:
-                description: A pod template for all roles.
+                description: A partial pod for all roles. The container named `trainer` runs the task.
                 properties:
                   metadata:
                     properties:
@@ -758,13 +772,18 @@ spec:
                 properties:
                   enabled:
                     default: false
+                    description: It can be turned on at any time, also after the job has ended.
                     type: boolean
                 type: object
                 default: {}
               injectFlags:
                 default: true
-                description: 'If false, tasks get TF_CONFIG but no flags: for programs that do not use
-                  qnd.'
+                description: 'If false, tasks get TF_CONFIG but no flags: for programs that do not take
+                  qnd''s flags.'
+                type: boolean
+              injectRuntime:
+                default: false
+                description: Bring qnd into an image that has Python and TensorFlow, but no qnd.
                 type: boolean
               networkPolicy:
                 default: true
@@ -779,8 +798,10 @@ spec:
                 properties:
                   restartPolicy:
                     default: OnTransientFailure
-                    description: OnTransientFailure recovers from signals and exit code 75, OnFailure
-                      from every exit.
+                    description: 'Which exits the job recovers from: signals and exit code 75 (OnTransientFailure),
+                      all
+
+                      (OnFailure), or none. With Never, a disruption fails the job too.'
                     enum:
                     - OnTransientFailure
                     - OnFailure
@@ -796,8 +817,10 @@ spec:
                     type: integer
                   restartInPlace:
                     default: false
-                    description: Replace only a lost pod, and restart a crashed trainer in its pod. The
-                      image needs qnd.
+                    description: 'Replace only a lost pod, and restart a crashed trainer in its pod. The
+                      image needs qnd,
+
+                      or injectRuntime.'
                     type: boolean
                   nodeLostSeconds:
                     default: 30
@@ -832,7 +855,7 @@ spec:
                 type: object
                 default: {}
               scheduling:
-                description: Start all training tasks together or not at all.
+                description: How the job's pods are scheduled.
                 properties:
                   gang:
                     enum:
@@ -840,15 +863,18 @@ spec:
                     - Volcano
                     - Kueue
                     type: string
+                    description: The scheduler that starts all training tasks together or not at all.
                     maxLength: 12
                   queue:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                    description: The queue to wait in. Kueue needs one, and Volcano may have one.
                   priorityClassName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                    description: The PriorityClass of all tasks.
                 type: object
                 x-kubernetes-validations:
                 - message: 'gang: Kueue needs a queue'
@@ -857,14 +883,16 @@ spec:
                   rule: '!has(self.queue) || self.?gang.orValue('''') in [''Volcano'', ''Kueue'']'
                 default: {}
               sweep:
-                description: Jobs of one namespace that take turns.
+                description: Limits how many jobs of one sweep run at once.
                 properties:
                   name:
+                    description: Jobs of a namespace with the same name here form one sweep.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   maxParallel:
-                    description: This job waits while so many of that name run, or are older and wait.
+                    description: The job waits while this many jobs of the sweep run, or are older and
+                      wait.
                     maximum: 1000000
                     minimum: 1
                     type: integer
@@ -880,6 +908,8 @@ spec:
               rule: self.master.replicas + self.worker.replicas > 0
             - message: restartInPlace and minReplicas need a command
               rule: has(self.command) || !(self.runPolicy.restartInPlace || has(self.worker.minReplicas))
+            - message: injectRuntime needs a command
+              rule: has(self.command) || !self.injectRuntime
             - message: 'gang: Kueue admits all tasks or none, so it cannot go with minReplicas'
               rule: '!has(self.worker.minReplicas) || self.scheduling.?gang.orValue('''') != ''Kueue'''
             - message: the replicas of master, worker, ps and evaluator may add up to at most 500
@@ -891,6 +921,7 @@ spec:
               rule: '!has(self.data) || self.data.all(a, !(a.mountPath in [''/output'', ''/workspace''])
                 && self.data.exists_one(b, a.mountPath == b.mountPath))'
           status:
+            description: What has happened to a job. In Python the fields are in snake case.
             properties:
               phase:
                 enum:
@@ -901,12 +932,16 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
+                description: Where the job stands. Succeeded and Failed are final.
                 maxLength: 10
               reason:
+                description: Why the job is in this phase, in one word.
                 type: string
               message:
+                description: Why the job is in this phase, as a sentence.
                 type: string
               conditions:
+                description: Running, Suspended, Succeeded and Failed, for `kubectl wait --for=condition=`.
                 items:
                   properties:
                     type:
@@ -939,6 +974,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
+                description: The generation of the spec that this status describes.
                 type: integer
               startTime:
                 format: date-time
@@ -947,16 +983,20 @@ spec:
               completionTime:
                 format: date-time
                 type: string
+                description: When the job succeeded or failed.
               resumedFromStep:
                 type: integer
+                description: The step of the checkpoint that training last resumed from.
               attempt:
-                description: Goes up each time that all tasks restart.
+                description: Starts at 1, and goes up each time that all pods are replaced.
                 type: integer
               failures:
                 description: Failures since the job last got further than before. These count against
                   backoffLimit.
                 type: integer
               disruptions:
+                description: Losses that are not the program's fault, such as evictions. They have no
+                  limit.
                 type: integer
               restarts:
                 description: Recoveries from failures and disruptions over the job's whole life.
@@ -965,6 +1005,8 @@ spec:
                 description: Running tasks out of all tasks.
                 type: string
               roles:
+                description: For each role, how many tasks are desired, pending, running, succeeded and
+                  failed.
                 type: object
                 additionalProperties:
                   properties:
@@ -982,52 +1024,75 @@ spec:
               progress:
                 properties:
                   step:
+                    description: The latest step.
                     type: integer
                   steps:
                     type: integer
+                    description: The step at which training will end, if that is known.
                   loss:
                     type: number
+                    description: The latest training loss.
                   examplesPerSecond:
                     type: number
+                    description: The speed of the whole job.
                 required:
                 - step
                 type: object
+                description: What the leader last reported.
               checkpointStep:
                 type: integer
+                description: The step of the newest checkpoint.
               metrics:
                 type: object
-                description: The last evaluation's results.
+                description: The last evaluation's results, and at the end those of the job's result.
+                  At most 32.
                 additionalProperties:
                   type: number
               metricsStep:
                 type: integer
+                description: The step that the metrics describe.
               lastFailure:
                 properties:
                   pod:
+                    description: The pod that was blamed.
                     type: string
                   reason:
+                    description: The cause in one word, such as OOMKilled.
                     type: string
                   message:
+                    description: The cause as a sentence.
                     type: string
                   exitCode:
                     type: integer
+                    description: The program's exit code, if it exited.
                   time:
+                    description: When it happened.
                     format: date-time
                     type: string
                   logTail:
                     type: string
+                    description: The last lines of the pod's log.
                 required:
                 - pod
                 - reason
                 - message
                 - time
                 type: object
+                description: The latest failure, which is kept after its pod is gone.
+              requirements:
+                items:
+                  type: string
+                type: array
+                description: The packages that spec.pip has added to the image's, as `pip freeze` lists
+                  them.
               defaultImages:
                 description: The chart's images at the time when the job was created.
                 properties:
                   cpu:
+                    description: The image for a job without GPUs.
                     type: string
                   gpu:
+                    description: The image for a job with GPUs.
                     type: string
                 required:
                 - cpu
@@ -1183,5 +1248,8 @@ spec:
                     type: object
                     additionalProperties:
                       type: integer
+                  requirementsFor:
+                    type: string
+                    description: A digest of the parts of the spec that `requirements` were resolved for.
                 type: object
             type: object

@@ -42,7 +42,7 @@ podAntiAffinity:
 
 {{/* OpenShift gives each namespace its own range of groups, and refuses any other. */}}
 {{- define "qnd.fsGroup" -}}
-{{- $group := dig "fsGroup" "auto" .Values.jobs }}
+{{- $group := .Values.jobs.fsGroup }}
 {{- if not (kindIs "string" $group) }}{{ int64 $group }}
 {{- else if ne $group "auto" }}{{ $group }}
 {{- else if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}1000

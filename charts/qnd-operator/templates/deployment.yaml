@@ -9,10 +9,7 @@ metadata:
     # `qnd submit` asks for restarts in place only of images that were built with this operator.
     tfqnd.dev/restart-in-place: {{ include "qnd.imagesMatch" . | quote }}
 spec:
-  replicas: {{ dig "replicas" 2 $operator }}
-  # Not a rolling update: release 0.1.0 knows no Lease, and would act beside its successor.
-  strategy:
-    type: Recreate
+  replicas: {{ $operator.replicas }}
   selector:
     matchLabels: {{- include "qnd.selector" . | nindent 6 }}
   template:

@@ -2,16 +2,17 @@
 
 import click
 
+from qnd_api.errors import Error
+from qnd_api.kube.resources import JOBS
 from qnd_cli.commands.options import (
-    asker,
     cluster_options,
+    confirmer,
     connect,
+    count_option,
     job_argument,
-    jobs_argument,
-    sweep_option,
+    jobs_or_sweep,
     yes_option,
 )
-from qnd_client.errors import Error
 
 
 def _set_suspended(jobs: tuple[str, ...], sweep: str | None, *, suspended: bool) -> None:
@@ -27,8 +28,7 @@ def _set_suspended(jobs: tuple[str, ...], sweep: str | None, *, suspended: bool)
 
 
 @click.command()
-@jobs_argument
-@sweep_option
+@jobs_or_sweep
 @cluster_options
 def suspend(jobs: tuple[str, ...], sweep: str | None) -> None:
     """Save and stop jobs, which frees their GPUs."""
@@ -36,8 +36,7 @@ def suspend(jobs: tuple[str, ...], sweep: str | None) -> None:
 
 
 @click.command()
-@jobs_argument
-@sweep_option
+@jobs_or_sweep
 @cluster_options
 def resume(jobs: tuple[str, ...], sweep: str | None) -> None:
     """Go on with suspended jobs."""
@@ -46,8 +45,8 @@ def resume(jobs: tuple[str, ...], sweep: str | None) -> None:
 
 @click.command()
 @job_argument
-@click.option("--workers", "--replicas", type=click.IntRange(min=0), metavar="N")
-@click.option("--ps", type=click.IntRange(min=0), metavar="N")
+@count_option("--workers", "--replicas", help="The new number of workers.")
+@count_option("--ps", help="The new number of parameter servers.")
 @cluster_options
 def scale(job: str, workers: int | None, ps: int | None) -> None:
     """Save, and restart with another number of tasks."""
@@ -59,8 +58,7 @@ def scale(job: str, workers: int | None, ps: int | None) -> None:
 
 
 @click.command()
-@jobs_argument
-@sweep_option
+@jobs_or_sweep
 @click.option("--all", "everything", is_flag=True, help="All jobs in the namespace.")
 @click.option("--with-output", is_flag=True, help="Also delete the claim JOB-output, for good.")
 @yes_option
@@ -69,9 +67,8 @@ def delete(
     jobs: tuple[str, ...], sweep: str | None, everything: bool, with_output: bool, yes: bool
 ) -> None:
     """Delete jobs. Their output stays."""
-    from qnd_api.resources import JOBS
     from qnd_client.jobs import on_cluster
-    from qnd_client.submission import clearing
+    from qnd_client.submission import output_deletion
 
     if everything == bool(jobs or sweep):
         raise Error("give the names of jobs, --sweep NAME or --all")
@@ -81,15 +78,13 @@ def delete(
         name for name in jobs if api.get(JOBS, name) or (with_output and api.output_claim(name))
     ]
     groups = [name for name in jobs if name not in named]
-    bodies = (
-        api.items(JOBS)
-        if everything
-        else on_cluster.select(api, groups, sweep)
-        if groups or sweep
-        else []
-    )
+    bodies = api.items(JOBS) if everything else []
+    if groups or sweep:
+        bodies = on_cluster.select(api, groups, sweep)
     members = [body["metadata"]["name"] for body in bodies]
     if with_output and members:
-        clearing.approve([f"the outputs of {', '.join(members)}"], yes=yes, confirm=asker())
+        output_deletion.approve(
+            [f"the outputs of {', '.join(members)}"], yes=yes, confirm=confirmer()
+        )
     for name in dict.fromkeys([*named, *members]):
         on_cluster.delete(api, name, with_output=with_output)

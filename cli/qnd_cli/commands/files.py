@@ -1,21 +1,24 @@
 """Verbs that move files to and from the cluster."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 import qnd_client
 from qnd_api import stores
+from qnd_api.kube.resources import CLAIMS, JOBS
 from qnd_cli.commands.options import (
-    asker,
+    FOLDER,
     cluster_options,
+    confirmer,
     connect,
     job_argument,
     login,
     yes_option,
 )
 
-_image_option = click.option("--image", help="For the helper pod; busybox's tools are enough.")
+_image_option = click.option("--image", help="The helper pod's image. busybox is enough.")
 
 
 @click.command()
@@ -23,29 +26,26 @@ _image_option = click.option("--image", help="For the helper pod; busybox's tool
     "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
 @click.argument("claim", metavar="CLAIM|URL")
-@click.option("--size", metavar="QUANTITY", help="Of a new claim. By default twice the data's.")
-@click.option("--storage-class", metavar="NAME", help="Of a new claim. By default a shared one.")
+@click.option(
+    "--size", metavar="QUANTITY", help="The size of a new claim. By default twice the data's."
+)
+@click.option(
+    "--storage-class", metavar="NAME", help="The class of a new claim. By default a shared one."
+)
 @click.option("--shared", is_flag=True, help="Insist that a new claim is ReadWriteMany.")
 @_image_option
 @cluster_options
-def push(
-    folder: Path,
-    claim: str,
-    size: str | None,
-    storage_class: str | None,
-    shared: bool,
-    image: str | None,
-) -> None:
+def push(folder: Path, claim: str, **options: Any) -> None:
     """Upload a folder's files to a claim, which is made if need be, or to an s3:// URL."""
-    qnd_client.push(
-        folder, claim, size=size, storage_class=storage_class, shared=shared, image=image, **login()
-    )
+    qnd_client.push(folder, claim, **options, **login())
 
 
 @click.command()
 @job_argument
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--all", "whole", is_flag=True, help="Of a --fit job, not only its script's files.")
+@click.argument("folder", metavar="DIR", type=FOLDER)
+@click.option(
+    "--all", "whole", is_flag=True, help="For a --fit job, download its checkpoints and events too."
+)
 @_image_option
 @cluster_options
 def pull(job: str, folder: Path, whole: bool, image: str | None) -> None:
@@ -58,10 +58,9 @@ def pull(job: str, folder: Path, whole: bool, image: str | None) -> None:
 @cluster_options
 def list_files(place: str | None) -> None:
     """List the claims, or the files on one or at an s3:// URL."""
-    from qnd_api.resources import CLAIMS, JOBS
     from qnd_cli import display
-    from qnd_client.cluster import browsing
-    from qnd_client.stores import browsing as store
+    from qnd_client.transfer import claim_files
+    from qnd_client.transfer import store_files as store
 
     if place is None:
         api = connect()
@@ -70,35 +69,35 @@ def list_files(place: str | None) -> None:
         display.print_entries(store.entries(place))
     else:
         claim, _, path = place.partition(":")
-        display.print_entries(browsing.entries(connect(), claim, path))
+        display.print_entries(claim_files.entries(connect(), claim, path))
 
 
 @click.command("rm")
 @click.argument("places", metavar="CLAIM[:PATH]|URL...", nargs=-1, required=True)
-@click.option("-r", "--recursive", is_flag=True, help="A folder, with all that it holds.")
+@click.option("-r", "--recursive", is_flag=True, help="Delete a folder with all that it holds.")
 @yes_option
 @cluster_options
 def remove(places: tuple[str, ...], recursive: bool, yes: bool) -> None:
     """Delete files on a claim or at an s3:// URL, or a whole claim."""
-    from qnd_client.cluster import browsing
-    from qnd_client.stores import browsing as store
-    from qnd_client.submission import clearing
+    from qnd_client.submission import output_deletion
+    from qnd_client.transfer import claim_files
+    from qnd_client.transfer import store_files as store
 
     claims = [place for place in places if ":" not in place]
     for claim in claims:
-        browsing.claim_of(connect(), claim)
-        browsing.check_unused(connect(), claim)
+        claim_files.claim_of(connect(), claim)
+        claim_files.check_unused(connect(), claim)
     large = [
         f"claim {place}" if place in claims else place
         for place in (places if recursive else claims)
     ]
-    clearing.approve(large, yes=yes, confirm=asker())
+    output_deletion.approve(large, yes=yes, confirm=confirmer())
     for place in places:
         claim, _, path = place.partition(":")
         if stores.is_url(place):
             store.remove(place, recursive=recursive)
         elif place in claims:
-            browsing.remove_claim(connect(), claim)
+            claim_files.remove_claim(connect(), claim)
         else:
-            browsing.remove_path(connect(), claim, path, recursive=recursive)
+            claim_files.remove_path(connect(), claim, path, recursive=recursive)
         click.echo(f"{place} deleted")

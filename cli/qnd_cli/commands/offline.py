@@ -4,15 +4,13 @@ from pathlib import Path
 
 import click
 
-from qnd_cli.commands.options import FILE
-from qnd_client.errors import Error
+from qnd_api.errors import Error
+from qnd_cli.commands.options import FILE, FOLDER
 
 
 @click.command()
-@click.argument(
-    "folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path)
-)
-@click.option("--fit", is_flag=True, help="An ordinary Keras script, which does not import qnd.")
+@click.argument("folder", metavar="[DIR]", default=".", type=FOLDER)
+@click.option("--fit", is_flag=True, help="Write a plain Keras script, which does not import qnd.")
 def init(folder: Path, fit: bool) -> None:
     """Write a script, data and a manifest that train as they are."""
     from qnd_client.starter import write_starter
@@ -28,7 +26,7 @@ def validate(files: tuple[Path, ...]) -> None:
     """Check manifests, with no cluster."""
     from qnd_client.manifests.documents import read_documents
     from qnd_client.manifests.jobs import find_jobs, parse_job
-    from qnd_client.submission.fitting import check_fit
+    from qnd_client.submission.fit_jobs import check_fit
 
     problems = []
     for file in files:
@@ -55,7 +53,9 @@ def validate(files: tuple[Path, ...]) -> None:
 
 @click.command()
 @click.argument("file", metavar="TFJOB", type=FILE)
-@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml")
+@click.option(
+    "-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml", help="By default yaml."
+)
 def convert(file: Path, output: str) -> None:
     """Print a Kubeflow TFJob as a TFQndJob, and what differs."""
     from qnd_cli import display
@@ -73,7 +73,7 @@ def convert(file: Path, output: str) -> None:
 def completion(ctx: click.Context, shell: str) -> None:
     """Print the code for a shell's completion.
 
-    Use it as: source <(qnd completion bash)
+    Use it as: `source <(qnd completion bash)`
     """
     from click.shell_completion import get_completion_class
 

@@ -2,21 +2,24 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from qnd_api import stores
-from qnd_client.errors import Error
+from qnd_api.errors import Error
+from qnd_api.kube.resources import JOBS
 
 if TYPE_CHECKING:
     from qnd_client.cluster.api import Api
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*decorators: Decorator) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -31,36 +34,41 @@ def _remember(ctx: click.Context, option: click.Parameter, value: str | None) ->
         ctx.meta[str(option.name)] = value
 
 
-def _cluster_option(*flags: str, metavar: str, description: str) -> Callable[[Any], Any]:
-    return click.option(
-        *flags, metavar=metavar, help=description, expose_value=False, callback=_remember
-    )
+def count_option(*flags: str, help: str, least: int = 0) -> Decorator:
+    return click.option(*flags, type=click.IntRange(min=least), metavar="N", help=help)
 
 
+def list_option(*flags: str, metavar: str, help: str) -> Decorator:
+    return click.option(*flags, multiple=True, metavar=metavar, help=help)
+
+
+_remembered = partial(click.option, expose_value=False, callback=_remember)
 cluster_options = together(
-    _cluster_option("-n", "--namespace", metavar="NAME", description="By default the context's."),
-    _cluster_option("--context", metavar="NAME", description="The kubeconfig context to use."),
-    _cluster_option(
-        "--kubeconfig", metavar="FILE", description="By default $KUBECONFIG or ~/.kube/config."
+    _remembered(
+        "-n", "--namespace", metavar="NAME", help="The namespace. By default the context's."
     ),
+    _remembered("--context", metavar="NAME", help="The kubeconfig context to use."),
+    _remembered("--kubeconfig", metavar="FILE", help="By default $KUBECONFIG or ~/.kube/config."),
 )
 
 FORMATS = ("json", "yaml", "name")
-output_option = click.option("-o", "--output", type=click.Choice(FORMATS))
+output_option = click.option(
+    "-o", "--output", type=click.Choice(FORMATS), help="Print in this format, for scripts."
+)
 
 FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
 
-
-sweep_option = click.option("--sweep", metavar="NAME", help="All jobs of that sweep.")
+sweep_option = click.option("--sweep", metavar="NAME", help="Select all jobs of this sweep.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Delete without asking.")
 
 
-def login() -> dict[str, Any]:
-    meta = click.get_current_context().meta
+def login(ctx: click.Context | None = None) -> dict[str, Any]:
+    meta = (ctx or click.get_current_context()).meta
     return {name: meta.get(name) for name in ("kubeconfig", "context", "namespace")}
 
 
-def asker() -> Callable[[str], bool] | None:
+def confirmer() -> Callable[[str], bool] | None:
     """None where nobody could answer."""
     return (lambda question: click.confirm(question, err=True)) if sys.stdin.isatty() else None
 
@@ -68,13 +76,10 @@ def asker() -> Callable[[str], bool] | None:
 def connect(ctx: click.Context | None = None) -> "Api":
     from qnd_client.cluster.api import Api
 
-    meta = (ctx or click.get_current_context()).meta
-    return Api(meta.get("kubeconfig"), meta.get("context"), meta.get("namespace"))
+    return Api(**login(ctx))
 
 
 def _job_names(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
-    from qnd_api.resources import JOBS
-
     try:
         names = [job["metadata"]["name"] for job in connect(ctx).items(JOBS)]
     except Error:
@@ -90,10 +95,7 @@ def _without_kind(_: click.Context, __: click.Parameter, value: Any) -> Any:
 
 
 job_argument = click.argument("job", shell_complete=_job_names, callback=_without_kind)
-jobs_argument = click.argument(
-    "jobs",
-    metavar="[JOB...]",
-    nargs=-1,
-    shell_complete=_job_names,
-    callback=_without_kind,
+_jobs_argument = click.argument(
+    "jobs", metavar="[JOB...]", nargs=-1, shell_complete=_job_names, callback=_without_kind
 )
+jobs_or_sweep = together(_jobs_argument, sweep_option)

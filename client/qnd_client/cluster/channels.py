@@ -7,10 +7,12 @@ from typing import Any
 import websocket
 from kubernetes.stream.ws_client import websocket_proxycare
 
-from qnd_api.resources import PODS
-from qnd_client.cluster.api import Api, ApiError, explain
-from qnd_client.cluster.tls import ssl_context
+from qnd_api.kube.protocol import ApiError
+from qnd_api.kube.resources import PODS
+from qnd_client.cluster.api import Api
+from qnd_client.cluster.http import explain
 
+STDIN, STDOUT, STDERR, OUTCOME, RESIZE = range(5)
 _V4, _V5 = "v4.channel.k8s.io", "v5.channel.k8s.io"
 
 
@@ -25,16 +27,20 @@ class Channels:
         closes: bool = False,
     ) -> None:
         """One that `closes` asks for the newer protocol, in which standard input can end."""
-        path, config = api.path(PODS, pod, part), api.config
-        url = api.url(path, query).replace("http", "ws", 1)
+        path, credentials = api.path(PODS, pod, part), api.credentials
+        config = credentials.config
+        url = api.client.url(path, query).replace("http", "ws", 1)
         try:
             # The library turns TCP keep-alive on.
             self._socket: Any = websocket.create_connection(
                 url,
                 timeout=api.patience,
-                header=api.headers()
+                header=credentials.headers()
                 | {"sec-websocket-protocol": f"{_V5}, {_V4}" if closes else _V4},
-                sslopt={"context": ssl_context(config), "server_hostname": config.tls_server_name},
+                sslopt={
+                    "context": credentials.ssl_context,
+                    "server_hostname": credentials.server_name,
+                },
                 **(websocket_proxycare({}, config, url, None) if config.proxy else {}),
             )
         except websocket.WebSocketBadStatusException as error:

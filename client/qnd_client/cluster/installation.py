@@ -2,28 +2,28 @@
 
 from dataclasses import dataclass
 
+from qnd_api.kube.resources import DEPLOYMENTS
 from qnd_api.model import Json
-from qnd_api.resources import DEPLOYMENTS
 from qnd_client.cluster.api import Api
 
 _SELECTOR = "app.kubernetes.io/name=qnd-operator"
-_HOSTS = "tfqnd.dev/restart-in-place"
+_SUPERVISORS = "tfqnd.dev/restart-in-place"
 
 
 @dataclass(frozen=True)
 class Installation:
+    # Those that serve the namespace.
     deployments: list[Json]
-    namespace: str
 
     def trouble_in(self, namespace: str) -> str | None:
-        if not self._serving():
+        if not self.deployments:
             return f"no operator is installed for namespace {namespace}"
-        if not any(each["status"].get("availableReplicas") for each in self._serving()):
+        if not any(each["status"].get("availableReplicas") for each in self.deployments):
             return "no operator is running"
         return None
 
     def setting(self, flag: str) -> list[str]:
-        return [value for each in self._serving()[:1] for value in _values(each, flag)]
+        return [value for each in self.deployments[:1] for value in _values(each, flag)]
 
     @property
     def gpu_resource(self) -> str | None:
@@ -31,26 +31,22 @@ class Installation:
 
     @property
     def version(self) -> str | None:
-        labels = (each["metadata"].get("labels", {}) for each in self._serving())
+        labels = (each["metadata"].get("labels", {}) for each in self.deployments)
         return next((each.get("app.kubernetes.io/version") for each in labels), None)
 
     @property
-    def has_hosts(self) -> bool:
+    def has_supervisors(self) -> bool:
         """Whether it, and its default images, are known to restart in place."""
-        notes = (each["metadata"].get("annotations", {}) for each in self._serving()[:1])
-        return any(each.get(_HOSTS) == "true" for each in notes)
-
-    def _serving(self) -> list[Json]:
-        return [
-            d
-            for d in self.deployments
-            if self.namespace in (_values(d, "namespace") or [self.namespace])
-        ]
+        notes = (each["metadata"].get("annotations", {}) for each in self.deployments[:1])
+        return any(each.get(_SUPERVISORS) == "true" for each in notes)
 
 
 def find_installation(api: Api) -> Installation | None:
     found = api.items_if_allowed(DEPLOYMENTS, everywhere=True, labelSelector=_SELECTOR)
-    return None if found is None else Installation(found, api.namespace)
+    if found is None:
+        return None
+    own = api.namespace
+    return Installation([each for each in found if own in (_values(each, "namespace") or [own])])
 
 
 def _values(deployment: Json, flag: str) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from qnd_api import names
-from qnd_api.resources import PODS
-from qnd_client.cluster.api import Api, ApiError
+from qnd_api.kube.resources import PODS
+from qnd_client.cluster.api import Api
+from qnd_client.cluster.http import retrying
 
 # In the node's time zone. The kubelet's own complaints about a container that is gone have none.
 _TIME = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+)) ")
@@ -33,13 +34,9 @@ class PodLog:
 
     def read_all(self) -> Iterator[tuple[datetime, str]]:
         """The new lines that there are now."""
-        for tries_left in reversed(range(_TRIES)):
-            try:
+        for attempt in retrying(_TRIES):
+            with attempt:
                 yield from self._read() if self._tail is None else self._read_tail(self._tail)
-                return
-            except ApiError as error:
-                if error.code or not tries_left:
-                    raise
 
     def _read_tail(self, count: int) -> Iterator[tuple[datetime, str]]:
         # Even a tail of none takes a line, to know where to go on from.
@@ -55,7 +52,7 @@ class PodLog:
         if self._seen:
             query["sinceTime"] = min(self._seen).isoformat()
         start, repeats = self._start, sum(self._seen.values(), Counter[int]())
-        for line in self._api.lines(self._path, patience=self._api.patience, **query):
+        for line in self._api.client.lines(self._path, self._api.patience, **query):
             if not (match := _TIME.match(line)):
                 continue
             at, key = datetime.fromisoformat(match[1]), hash(line)

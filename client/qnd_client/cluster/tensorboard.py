@@ -1,6 +1,7 @@
 """`qnd board`: a port on this machine's loopback that leads to a job's TensorBoard."""
 
 import contextlib
+import functools
 import socket
 import sys
 import threading
@@ -9,13 +10,13 @@ import webbrowser
 from collections.abc import Sequence
 
 from qnd_api import names
+from qnd_api.errors import Error, TimedOutError
+from qnd_api.kube.resources import JOBS, PODS
 from qnd_api.model import Json
-from qnd_api.resources import JOBS, PODS
 from qnd_client import console
-from qnd_client.cluster import curves
+from qnd_client.cluster import local_tensorboard
 from qnd_client.cluster.api import Api
 from qnd_client.cluster.channels import Channels
-from qnd_client.errors import Error, TimedOutError
 
 START_SECONDS = 300
 _DATA = 0
@@ -37,7 +38,7 @@ def show(api: Api, jobs: Sequence[Json], *, port: int | None, opens_browser: boo
 
         if len(jobs) > 1:
             listener.close()
-            return curves.show(api, jobs, port, announce)
+            return local_tensorboard.show(api, jobs, port, announce)
         if not jobs[0]["spec"]["tensorboard"]["enabled"]:
             api.patch(JOBS, job_names[0], {"spec": {"tensorboard": {"enabled": True}}})
         # Tried once now, so that a lack of permission ends the command.
@@ -60,7 +61,7 @@ def _listen(port: int | None) -> socket.socket:
 def _connect(api: Api, name: str) -> Channels:
     """To the present pod, which changes when the leader moves to another node."""
     selector = f"{names.JOB_LABEL}={name},{names.ROLE_LABEL}=tensorboard"
-    deadline, has_said = time.monotonic() + START_SECONDS, False
+    deadline, note_once = time.monotonic() + START_SECONDS, functools.cache(console.note)
     while time.monotonic() < deadline:
         for pod in api.items(PODS, labelSelector=selector):
             is_ready = any(each["ready"] for each in pod["status"].get("containerStatuses", ()))
@@ -68,9 +69,7 @@ def _connect(api: Api, name: str) -> Channels:
                 query = [("ports", str(names.TENSORBOARD_PORT))]
                 return Channels(api, pod["metadata"]["name"], "portforward", query)
         api.job(name)  # Says so if it has been deleted.
-        if not has_said:
-            console.note("waiting for TensorBoard to start")
-            has_said = True
+        note_once("waiting for TensorBoard to start")
         time.sleep(0.5)
     raise TimedOutError(f"TensorBoard did not start: see `kubectl describe pods -l {selector}`")
 

@@ -1,15 +1,15 @@
 """Waiting for jobs to end."""
 
-import json
 import time
 from collections.abc import Iterator, Sequence
 
 from qnd_api import exit_codes
+from qnd_api.errors import Error, TimedOutError
+from qnd_api.kube.protocol import ApiError, parse_event
+from qnd_api.kube.resources import JOBS
 from qnd_api.model import Json
-from qnd_api.resources import JOBS
 from qnd_client import console
-from qnd_client.cluster.api import Api, ApiError
-from qnd_client.errors import Error, TimedOutError
+from qnd_client.cluster.api import Api
 
 _OPERATOR_PATIENCE_SECONDS = 15
 # The server ends each watch after a second, so a longer silence is a dead connection.
@@ -40,8 +40,8 @@ def track(api: Api, jobs: Sequence[Json]) -> Iterator[list[Json]]:
         yield list(latest.values())
         try:
             query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": "1", **only}
-            for line in api.lines(api.path(JOBS), patience=_WATCH_PATIENCE_SECONDS, **query):
-                kind, job = _event(line)
+            for line in api.client.lines(api.path(JOBS), _WATCH_PATIENCE_SECONDS, **query):
+                kind, job = parse_event(line)
                 if kind == "ERROR":  # The version is too old, so start again from what there is.
                     version = ""
                     _check_existence(api, latest)
@@ -63,14 +63,6 @@ def track(api: Api, jobs: Sequence[Json]) -> Iterator[list[Json]]:
             time.sleep(1)
 
 
-def _event(line: str) -> tuple[str, Json]:
-    try:
-        event = json.loads(line)
-    except ValueError:
-        raise ApiError(0, "the connection to the cluster broke") from None
-    return event["type"], event["object"]
-
-
 def _check_existence(api: Api, jobs: dict[str, Json]) -> None:
     existing = {job["metadata"]["uid"] for job in api.items(JOBS)}
     for uid, job in jobs.items():
@@ -82,7 +74,7 @@ def _deleted(job: Json) -> Error:
     return Error(f"{job['metadata']['name']} was deleted before it ended")
 
 
-class News:
+class StatusChanges:
     """Says each change of a job's phase or message once."""
 
     def __init__(self) -> None:
@@ -109,7 +101,7 @@ class News:
 
 def wait(api: Api, jobs: Sequence[Json], timeout: float | None) -> Sequence[Json]:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    news, latest = News(), jobs
+    news, latest = StatusChanges(), jobs
     with console.progress_bar(of_bytes=False) as bars:
         rows = [bars.add_task(job["metadata"]["name"], total=None) for job in jobs]
         for latest in track(api, jobs):

@@ -2,14 +2,13 @@
 
 import abc
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, overload
 
+from qnd_api.errors import Error
 from qnd_api.model import Json
 from qnd_api.status import JobStatus
-from qnd_client.errors import Error
-from qnd_client.jobs import comparing
+from qnd_client.jobs import comparison
 
 
 class Job(abc.ABC):
@@ -30,7 +29,7 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Until it has succeeded or failed. It raises after `timeout` seconds."""
+        """Wait until it has succeeded or failed. Raises `TimedOutError` after `timeout` seconds."""
 
     @abc.abstractmethod
     def logs(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> str:
@@ -49,35 +48,22 @@ class Job(abc.ABC):
         """Have it save and stop."""
 
     @abc.abstractmethod
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        """Go on after `suspend`."""
 
     @abc.abstractmethod
-    def delete(self, *, with_output: bool = False) -> None: ...
+    def delete(self, *, with_output: bool = False) -> None:
+        """Stop and remove it. Its output stays, unless `with_output` is true."""
 
 
-class Sweep(Sequence[Job]):
-    """The jobs of one sweep, or of one manifest."""
-
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs = list(jobs)
+class Sweep(tuple[Job, ...]):
+    """A sequence of the jobs of one sweep, or of one manifest."""
 
     def __repr__(self) -> str:
         return f"<qnd jobs {', '.join(job.name for job in self)}>"
 
-    def __len__(self) -> int:
-        return len(self._jobs)
-
-    def __iter__(self) -> Iterator[Job]:
-        return iter(self._jobs)
-
-    @overload
-    def __getitem__(self, index: int) -> Job: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Job]: ...
-    def __getitem__(self, index: Any) -> Any:
-        return self._jobs[index]
-
     def wait(self, timeout: float | None = None) -> list[JobStatus]:
+        """Wait until all jobs have ended, and return their statuses."""
         started = time.monotonic()
         return [
             job.wait(None if timeout is None else max(started + timeout - time.monotonic(), 0))
@@ -85,17 +71,19 @@ class Sweep(Sequence[Job]):
         ]
 
     def compare(
-        self, by: str | None = None, mode: comparing.Mode | None = None
-    ) -> list[comparing.Row]:
+        self, by: str | None = None, mode: comparison.Mode | None = None
+    ) -> list[comparison.Row]:
         """Best first by a metric, which improves as its name suggests, or else as `mode` says."""
-        return comparing.compare([job.manifest() for job in self], by, mode)
+        return comparison.compare([job.manifest() for job in self], by, mode)
 
-    def best(self, by: str, mode: comparing.Mode | None = None) -> Job:
+    def best(self, by: str, mode: comparison.Mode | None = None) -> Job:
+        """The job that has succeeded with the best value of the metric `by`."""
         first = self.compare(by, mode)[0]
         if first.phase != "Succeeded":
             raise Error(f"no job with the metric {by} has succeeded yet: wait for the sweep")
         return next(job for job in self if job.name == first.name)
 
     def delete(self, *, with_output: bool = False) -> None:
+        """Delete all jobs. Their outputs stay, unless `with_output` is true."""
         for job in self:
             job.delete(with_output=with_output)

@@ -1,5 +1,6 @@
 """Jobs that run as processes beside the caller, and end with it."""
 
+import os
 import shutil
 import signal
 import threading
@@ -8,25 +9,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qnd_api import fit, stores
+from qnd_api.errors import Error, TimedOutError
 from qnd_api.launch import leader_container
 from qnd_api.model import Json
 from qnd_api.status import JobStatus, Phase
 from qnd_client import console
-from qnd_client.cluster import download
-from qnd_client.cluster.destination import destination
-from qnd_client.errors import Error, TimedOutError
 from qnd_client.jobs.base import Job
-from qnd_client.submission import clearing
+from qnd_client.submission import output_deletion
+from qnd_client.transfer import download
+from qnd_client.transfer.destination import destination
 
 if TYPE_CHECKING:
-    from qnd_client.local.runner import Run
+    from qnd_client.local.runner import LocalRun
 
 # A signal is answered only between waits.
 _TURN_SECONDS = 0.2
 
 
 class LocalJob(Job):
-    def __init__(self, run: "Run", turns: threading.Semaphore) -> None:
+    def __init__(self, run: "LocalRun", turns: threading.Semaphore) -> None:
         """It runs once it has one of the `turns`."""
         self._run, self._turns, self.name = run, turns, run.job.metadata.name
         self._lines: list[str] = []
@@ -38,23 +39,20 @@ class LocalJob(Job):
         return self._run.output_dir
 
     def _start(self) -> None:
-        run = self._run
-
-        def work() -> None:
-            try:
-                while not run.interrupted_by:
-                    if self._turns.acquire(timeout=_TURN_SECONDS):
-                        try:
-                            run.to_its_end(into=self._lines)
-                        finally:
-                            self._turns.release()
-                        return
-                run.job.status.phase = Phase.SUSPENDED
-            except Exception as error:
-                self._failure = error
-
-        self._thread = threading.Thread(target=work, name=f"qnd-{self.name}", daemon=True)
+        self._thread = threading.Thread(target=self._work, name=f"qnd-{self.name}", daemon=True)
         self._thread.start()
+
+    def _work(self) -> None:
+        while not self._run.interrupted_by:
+            if self._turns.acquire(timeout=_TURN_SECONDS):
+                try:
+                    self._run.execute(into=self._lines)
+                except Exception as error:
+                    self._failure = error
+                finally:
+                    self._turns.release()
+                return
+        self._run.job.status.phase = Phase.SUSPENDED
 
     def manifest(self) -> Json:
         if self._failure:
@@ -95,30 +93,35 @@ class LocalJob(Job):
         source = Path(self.output, fit.FILES_FOLDER if only_files else "")
         if not (paths := [path for path in source.rglob("*") if path.is_file()]):
             raise Error(f"{source} holds no files")
-        try:
-            with destination(Path(folder), self.name, keeps_old=only_files) as target:
-                for path in paths:
-                    name = path.relative_to(source).as_posix()
-                    target.place(shutil.copyfile(path, target.new_part()), name)
-        except OSError as error:
-            raise Error(f"cannot write to {folder}: {error.strerror}") from None
+        with destination(Path(folder), self.name, keeps_old=only_files) as target:
+            for path in paths:
+                name = path.relative_to(source).as_posix()
+                target.place(shutil.copyfile(path, target.new_part()), name)
+            for path in (each for each in source.rglob("*") if each.is_dir()):
+                name = path.relative_to(source).as_posix()
+                if not path.is_symlink():
+                    target.make_folder(name)
+                elif not target.link(name, os.readlink(path)):
+                    console.warn(f"skipping {name!r}, a link that leads elsewhere")
 
     def suspend(self) -> None:
-        if self.status().ended:
-            raise Error(f"{self.name} has {self.status().phase.lower()}: run it again to go on")
+        self._refuse_if_ended()
         self._stop()
 
     def resume(self) -> None:
-        if self.status().ended:
-            raise Error(f"{self.name} has {self.status().phase.lower()}: run it again to go on")
+        self._refuse_if_ended()
         if not self._thread.is_alive():
             self._run = self._run.again()
             self._start()
 
     def delete(self, *, with_output: bool = False) -> None:
         self._stop()
-        for doomed in clearing.here(self._run.job, self.output) if with_output else ():
-            doomed.delete()
+        for deletions in output_deletion.here(self._run.job, self.output) if with_output else ():
+            deletions.delete()
+
+    def _refuse_if_ended(self) -> None:
+        if self.status().ended:
+            raise Error(f"{self.name} has {self.status().phase.lower()}: run it again to go on")
 
     def _stop(self) -> None:
         if self._thread.is_alive():

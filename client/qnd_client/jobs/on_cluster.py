@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qnd_api import names
+from qnd_api.errors import Error
+from qnd_api.kube.resources import CLAIMS, JOBS
 from qnd_api.merging import merge
 from qnd_api.model import Json
-from qnd_api.resources import CLAIMS, JOBS
 from qnd_api.spec import JobSpec
 from qnd_api.status import JobStatus
 from qnd_client import console
-from qnd_client.cluster import download, following, helper, waiting
+from qnd_client.cluster import job_logs, waiting
 from qnd_client.cluster.api import Api
-from qnd_client.errors import Error
 from qnd_client.jobs.base import Job
-from qnd_client.submission.fitting import check_fit
+from qnd_client.submission.fit_jobs import check_fit
+from qnd_client.transfer import download, helper_pods
 
 
 class ClusterJob(Job):
@@ -35,11 +36,11 @@ class ClusterJob(Job):
     def logs(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> str:
         lines: list[str] = []
         roles = [role] if isinstance(role, str) else role
-        following.print_logs(self._api, self.manifest(), roles=roles, tail=tail, into=lines)
+        job_logs.print_logs(self._api, self.manifest(), roles=roles, tail=tail, into=lines)
         return "".join(f"{line}\n" for line in lines)
 
     def follow(self) -> JobStatus:
-        following.follow(self._api, [self.manifest()])
+        job_logs.follow(self._api, [self.manifest()])
         return self.status()
 
     def pull(self, folder: str | Path, *, all: bool = False) -> None:
@@ -83,7 +84,7 @@ def delete(api: Api, name: str, *, with_output: bool) -> None:
         if with_output and (place := job["spec"]["output"].get("url")):
             console.note(f"its output stays in {place}: see `qnd rm`")
     if claim and with_output:
-        helper.remove_ended(api)
+        helper_pods.remove_ended(api)
         api.delete(CLAIMS, claim)
         console.say(f"claim {names.output_claim(name)} deleted")
     elif claim:

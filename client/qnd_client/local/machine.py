@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from qnd_api.errors import Error
+from qnd_api.launch import gpu_counts
 from qnd_api.spec import JobSpec
 from qnd_api.tasks import TaskId
-from qnd_client.errors import Error
-from qnd_client.gpus import gpu_counts
 
 
 class Ports:

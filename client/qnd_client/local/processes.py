@@ -13,12 +13,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from qnd_api import exit_codes
-from qnd_api.progress import FIELDS, parse_line
+from qnd_api import exit_codes, variables
+from qnd_api.line_buffer import LineBuffer
+from qnd_api.progress import FIELDS, read_report
 from qnd_api.result import MAX_BYTES, Result
 from qnd_api.tasks import TaskId, TaskState
-from qnd_client.lines import Lines
-from qnd_client.local import warden
+from qnd_client.local import reaper
 from qnd_client.local.programs import Program
 
 TAIL_LINES = 30
@@ -40,16 +40,17 @@ class TaskProcess(asyncio.SubprocessProtocol):
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._result_file, self._on_line, self._on_change = result_file, on_line, on_change
         self._transport: asyncio.SubprocessTransport | None = None
-        self._lines = Lines()
-        self._grace = timedelta()
+        self._lines = LineBuffer()
+        self._grace, self._attempt_id = timedelta(), ""
 
     async def start(self, program: Program, *, cwd: Path) -> None:
         argv, self._grace = program.argv, program.grace
+        self._attempt_id = program.env[variables.ATTEMPT_ID]
         self._result_file.unlink(missing_ok=True)
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
-                *warden.command(argv),
+                *reaper.command(argv),
                 env=program.env,
                 pass_fds=program.descriptors,
                 cwd=cwd,
@@ -60,7 +61,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
             )
         except (OSError, ValueError) as error:
             why = error.strerror if isinstance(error, OSError) else error
-            self._record_exit(warden.START_ERROR, Result(error=f"cannot run {argv[0]}: {why}"))
+            self._record_exit(reaper.START_ERROR, Result(error=f"cannot run {argv[0]}: {why}"))
 
     def stop(self) -> None:
         self.state = dataclasses.replace(self.state, stop_deadline=datetime.now(UTC) + self._grace)
@@ -88,7 +89,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
             self._take_line(line)
 
     def process_exited(self) -> None:
-        # For a warden that was killed, or that is not on Linux. That closes the pipe too, unless
+        # For a reaper that was killed, or that is not on Linux. That closes the pipe too, unless
         # a child has left the group.
         self._signal(signal.SIGKILL)
         assert self._transport is not None
@@ -109,7 +110,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
     def _take_line(self, line: str) -> None:
         self.tail.append(line[:MAX_BYTES])
         self._on_line(self.state.id, line)
-        if report := parse_line(line):
+        if report := read_report(line, self._attempt_id):
             news: dict[str, Any] = {FIELDS[type(report)]: report}
             self.state = dataclasses.replace(self.state, **news)
             self._on_change()

@@ -1,17 +1,20 @@
 """Turns a task's container into a local command and environment, as a kubelet would."""
 
+import dataclasses
 import os
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from qnd_api import names, variables
-from qnd_api.job import Job
+from qnd_api import install_packages, names, supervision, variables
+from qnd_api.errors import Error
+from qnd_api.fork_server import ForkServer
+from qnd_api.job import TFQndJob
 from qnd_api.launch import Launcher, expand, trainer_container, user_template, uses_trainer
 from qnd_api.model import Json
 from qnd_api.tasks import TaskId
-from qnd_client.errors import Error
+from qnd_client.local import reaper
 from qnd_client.local.machine import Ports, relocate
 
 # As for pods.
@@ -28,7 +31,7 @@ class Program:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class LocalResources:
     ports: Ports
     output_dir: str
     folders: dict[str, str]
@@ -36,7 +39,7 @@ class Surroundings:
     packages: Path | None
 
 
-def program_of(job: Job, task: TaskId, here: Surroundings, *, result_file: Path) -> Program:
+def program_of(job: TFQndJob, task: TaskId, here: LocalResources, *, result_file: Path) -> Program:
     pod = user_template(job.spec, task.role)
     container = trainer_container(pod)
     if "command" not in container:
@@ -63,9 +66,9 @@ def program_of(job: Job, task: TaskId, here: Surroundings, *, result_file: Path)
     if not here.gpus[task]:
         env.pop(variables.GPUS, None)
     if here.packages:
-        env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [env.get("PYTHONPATH"), str(here.packages)])
-        )
+        paths = [env.get("PYTHONPATH"), str(here.packages / install_packages.SITE)]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        env[variables.REQUIREMENTS] = str(here.packages / install_packages.LIST)
     default_grace = LEADER_GRACE_SECONDS if task == job.spec.leader else GRACE_SECONDS
     grace = pod["spec"].get("terminationGracePeriodSeconds", default_grace)
     return Program(argv=argv, env=env, grace=timedelta(seconds=grace))
@@ -79,7 +82,7 @@ def _inherited() -> dict[str, str]:
     return env | {"PYTHONUNBUFFERED": "1"}
 
 
-def _value_of(variable: Json, job: Job, task: TaskId, earlier: dict[str, str]) -> str | None:
+def _value_of(variable: Json, job: TFQndJob, task: TaskId, earlier: dict[str, str]) -> str | None:
     name, source = variable["name"], variable.get("valueFrom")
     if source is None:
         return expand(variable.get("value", ""), earlier)
@@ -91,3 +94,34 @@ def _value_of(variable: Json, job: Job, task: TaskId, earlier: dict[str, str]) -
     if value is None and not any(selector.get("optional") for selector in source.values()):
         raise Error(f"in a pod, {name} comes from the cluster: export {name} to run locally")
     return value
+
+
+class ForkServers:
+    """Let the supervisors fork their trainers from one import of TensorFlow.
+
+    There is one for each environment, since tasks may differ in their GPUs or in their variables.
+    """
+
+    def __init__(self, *, scratch: Path, folder: Path) -> None:
+        self._scratch, self._folder = scratch, folder
+        self._servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
+
+    def serve(self, program: Program) -> Program:
+        if not supervision.is_supervised(program.argv):
+            return dataclasses.replace(
+                program, env=program.env | {variables.SCRATCH: str(self._scratch)}
+            )
+        env = {
+            name: value
+            for name, value in supervision.environment(program.argv, program.env).items()
+            if name != variables.TF_CONFIG and not name.startswith("QND_")
+        }
+        if (key := frozenset(env.items())) not in self._servers:
+            self._servers[key] = ForkServer.start(env, cwd=self._folder, under=reaper.command)
+        descriptor = self._servers[key].fileno()
+        told = {variables.FORK_SERVER: str(descriptor), variables.HOST_FOLDER: str(self._scratch)}
+        return dataclasses.replace(program, env=program.env | told, descriptors=(descriptor,))
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.close()

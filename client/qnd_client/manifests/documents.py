@@ -4,15 +4,16 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from qnd_client.errors import Error
+from qnd_api.errors import Error
+from qnd_client.files import accessing, decode
 from qnd_client.manifests import scalars
-from qnd_client.text import decode
 
 # The API server stores no object above 1.5 MiB.
 MAX_BYTES = 2 * 1024 * 1024
@@ -28,6 +29,7 @@ _HINTS = {
     "```": "remove the Markdown fence",
 }
 _JSON_STRING_OR_TAB = re.compile(r'"(?:[^"\\\n]|\\.)*"|\t')
+_TYPES = ("int", "float", "bool", "null")
 _WORD = re.compile(r"\S")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -56,7 +58,7 @@ def read_documents(path: Path) -> list[Document]:
     file = "<stdin>" if str(path) == "-" else str(path)
     text = _decode(file, _read_bytes(path))
     try:
-        documents = list(_Builder(file, _json_as_yaml(text)).documents())
+        documents = list(_DocumentBuilder(file, _json_as_yaml(text)).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         nearby = "".join(text.split("\n")[max(0, line - 2) : line])
@@ -80,14 +82,11 @@ def _items(document: Document) -> list[Document]:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        if str(path) == "-":
-            content = sys.stdin.buffer.read(MAX_BYTES + 1)
-        else:
-            with path.open("rb") as stream:
-                content = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+    with (
+        accessing(path),
+        nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream,
+    ):
+        content = stream.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise Error(f"{path} is larger than a manifest may be ({MAX_BYTES >> 20} MiB)")
     return content
@@ -126,15 +125,11 @@ def _json_as_yaml(text: str) -> str:
         )
         return f'"{"".join(escaped)}"'
 
-    whole = (
-        objects[0]
-        if len(objects) == 1
-        else '{"kind": "List", "items": [' + ",".join(objects) + "]}"
-    )
-    return _JSON_STRING_OR_TAB.sub(respell, whole)
+    listed = '{"kind": "List", "items": [' + ",".join(objects) + "]}"
+    return _JSON_STRING_OR_TAB.sub(respell, objects[0] if len(objects) == 1 else listed)
 
 
-class _Builder:
+class _DocumentBuilder:
     """Builds values from the parser's events, so that it can stop as soon as a limit is passed."""
 
     def __init__(self, file: str, text: str) -> None:
@@ -186,12 +181,7 @@ class _Builder:
             yield event
 
     def _scalar(self, event: Any) -> Any:
-        typed = str(event.tag).removeprefix("tag:yaml.org,2002:") in (
-            "int",
-            "float",
-            "bool",
-            "null",
-        )
+        typed = str(event.tag).removeprefix("tag:yaml.org,2002:") in _TYPES
         if not (typed or (event.tag is None and not event.style)):
             return event.value
         try:

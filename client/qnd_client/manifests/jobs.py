@@ -1,6 +1,7 @@
 """Finds the jobs in a manifest, and says in the user's words what is wrong with them."""
 
 import difflib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from pydantic_core import ErrorDetails
 
 from qnd_api import names, quantities
 from qnd_api.crd import job_schema
-from qnd_api.job import NAME_PATTERN, Job
-from qnd_client.errors import Error
+from qnd_api.errors import Error
+from qnd_api.job import NAME_PATTERN, TFQndJob
 from qnd_client.manifests.documents import Document, Place
 
 MAX_PROBLEMS = 20
@@ -43,7 +44,7 @@ def find_jobs(path: Path, documents: list[Document]) -> list[Document]:
     raise Error(f"{path} holds no {names.KIND}" + (f", only {', '.join(kinds)}" if kinds else ""))
 
 
-def parse_job(document: Document) -> Job:
+def parse_job(document: Document) -> TFQndJob:
     # A manifest saved from `kubectl get` has a status, which means nothing to a new job.
     fields = {key: value for key, value in document.value.items() if key != "status"}
     metadata = fields.get("metadata")
@@ -53,7 +54,7 @@ def parse_job(document: Document) -> Job:
         if key not in _METADATA_FIELDS
     ]
     try:
-        job = Job.model_validate(fields, by_name=False)
+        job = TFQndJob.model_validate(fields, by_name=False)
     except ValidationError as error:
         problems += [(details["loc"], explain(details)) for details in error.errors()]
     if problems:
@@ -96,11 +97,7 @@ def explain(details: ErrorDetails) -> str:
 
 
 def _as_yaml(value: Any) -> str:
-    return (
-        {True: "true", False: "false", None: "null"}[value]
-        if value is None or isinstance(value, bool)
-        else repr(value)[:80]
-    )
+    return json.dumps(value) if value is None or isinstance(value, bool) else repr(value)[:80]
 
 
 def _unknown(key: str, known: list[str]) -> str:
@@ -114,8 +111,6 @@ def _unknown(key: str, known: list[str]) -> str:
 def _fields_at(place: Place) -> list[str]:
     schema = job_schema()
     for part in place:
-        inner = (
-            schema.get("items") if isinstance(part, int) else schema.get("properties", {}).get(part)
-        )
-        schema = inner or {}
+        is_item = isinstance(part, int)
+        schema = schema.get("items", {}) if is_item else schema.get("properties", {}).get(part, {})
     return list(schema.get("properties", ()))

@@ -3,6 +3,10 @@
 import math
 import re
 
+import yaml
+
+from qnd_api.model import Json
+
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **dict.fromkeys(
@@ -37,3 +41,25 @@ def resolve(word: str) -> str | float | bool | None:
         # On its way through JSON, 2.0 becomes 2.
         return int(number) if number.is_integer() else number
     return word
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # PyYAML quotes what it would itself misread. kubectl also misreads `n`, `08` and `1e-3`.
+    try:
+        is_safe = resolve(text) == text
+    except ValueError:
+        is_safe = False
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if is_safe else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def to_yaml(value: Json) -> str:
+    """That kubectl reads back as it was meant."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, width=1000)

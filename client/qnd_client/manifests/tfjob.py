@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from qnd_api import names
+from qnd_api.errors import Error
+from qnd_api.gpus import DEFAULT_RESOURCE
 from qnd_api.job import MAX_NAME_LENGTH, to_job_name
 from qnd_api.model import Json
-from qnd_client.errors import Error
-from qnd_client.manifests import tfjob_shape
+from qnd_client.manifests import tfjob_schema
 from qnd_client.manifests.documents import Document, read_documents
 from qnd_client.manifests.jobs import parse_job
 
@@ -32,16 +33,8 @@ _SAME_POLICIES = (
     "activeDeadlineSeconds",
     "backoffLimit",
 )
-_GPU = "nvidia.com/gpu"
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
-_ALWAYS = (
-    "each task gets TF_CONFIG and no flags (injectFlags: false); its address is now "
-    "POD.JOB.NAMESPACE.svc:2222",
-    "output is ephemeral, so no claim is made; the program's own volumes carry over",
-    "only the job's own pods can reach its pods (networkPolicy), pods get fsGroup 1000, and they "
-    "get a service-account token only if the template names an account",
-)
 
 
 def convert_file(path: Path) -> tuple[list[Json], list[str]]:
@@ -51,7 +44,7 @@ def convert_file(path: Path) -> tuple[list[Json], list[str]]:
         if document.value.get("kind") != "TFJob":
             objects.append(document.value)
             continue
-        tfjob_shape.check(document)
+        tfjob_schema.check(document)
         if not _ROLES.keys() & map(str.lower, document.value["spec"]["tfReplicaSpecs"]):
             place = document.locate(("spec", "tfReplicaSpecs"))
             raise Error(f"{place}: no role is Chief, Master, Worker, PS or Evaluator")
@@ -86,15 +79,21 @@ class _Conversion:
             spec["scheduling"] = {"gang": "Kueue", "queue": queue}
             self._changed(f"the label {_KUEUE_LABEL} becomes scheduling")
         spec |= self._policies(policy, has_gang="scheduling" in spec)
+        self._changed(
+            "each task gets TF_CONFIG and no flags (injectFlags: false); its address is now "
+            "POD.JOB.NAMESPACE.svc:2222"
+        )
         if "evaluator" in spec:
             spec["output"] = {"storage": "1Gi"}
-        for note in _ALWAYS:
-            needs_claim = "evaluator" in spec and note.startswith("output")
+            self._changed("an evaluator needs a shared output, so a 1Gi claim is made")
+        else:
             self._changed(
-                "an evaluator needs a shared output, so a 1Gi claim is made"
-                if needs_claim
-                else note
+                "output is ephemeral, so no claim is made; the program's own volumes carry over"
             )
+        self._changed(
+            "only the job's own pods can reach its pods (networkPolicy), pods get fsGroup 1000, "
+            "and they get a service-account token only if the template names an account"
+        )
         self.job = {
             "apiVersion": names.API_VERSION,
             "kind": names.KIND,
@@ -171,7 +170,7 @@ class _Conversion:
 
         tasks: Json = {}
         resources = main.pop("resources", {})
-        gpus = [resources.get(kind, {}).pop(_GPU, 0) for kind in ("limits", "requests")]
+        gpus = [resources.get(kind, {}).pop(DEFAULT_RESOURCE, 0) for kind in ("limits", "requests")]
         if count := max(map(int, gpus)):
             tasks["gpus"] = count
         if resources := _without_empty(resources):

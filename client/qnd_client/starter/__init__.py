@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
+from qnd_api.errors import Error
 from qnd_api.job import to_job_name
-from qnd_client.errors import Error
 
 # Each file, and the template that it is made from.
 _FILES = {"train.py": "train.py.j2", "infer.py": "infer.py.j2", "job.yaml": "job.yaml.j2"}

@@ -1,5 +1,6 @@
 """Finds the folder that a program needs, how to start it there, and its packages."""
 
+import itertools
 import os
 import re
 import sys
@@ -7,13 +8,15 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qnd_api import fit, notebooks
+from qnd_api.errors import Error
 from qnd_api.launch import escape
 from qnd_api.model import Json
-from qnd_client.errors import Error
-from qnd_client.submission import hints
-from qnd_client.text import read_text
+from qnd_client.files import read_text
+from qnd_client.submission import import_analysis
 
-INTERPRETERS = {".py": "python", ".sh": "sh"}
+# A notebook has no other way to run than under --fit.
+INTERPRETERS = {".py": ["python"], ".sh": ["sh"], notebooks.SUFFIX: ["python", "-m", fit.MODULE]}
 PYPROJECT = "pyproject.toml"
 _MARKS = (PYPROJECT, "setup.py", "setup.cfg", ".git")
 _LAYOUTS = (".", "src")
@@ -44,7 +47,7 @@ def of_script(path: Path, requirements: Path | None) -> Project:
         raise Error(f"cannot read {path}: no such file")
     path = Path(os.path.abspath(path))
     above, root = _folders_above(path.parent), path.parent
-    wanted = hints.imported_names(path) - {"qnd", *sys.stdlib_module_names}
+    wanted = import_analysis.imported_names(path) - {"qnd", *sys.stdlib_module_names}
     missing = {name for name in wanted if not _holds(path.parent, name)}
     for folder in above:
         if found := {n for n in missing for lay in _LAYOUTS if _holds(folder / lay, n)}:
@@ -63,7 +66,7 @@ def of_script(path: Path, requirements: Path | None) -> Project:
         folder=root,
         script=script,
         name=path.stem,
-        command=[INTERPRETERS[path.suffix], escape(word)],
+        command=[*INTERPRETERS[path.suffix], escape(word)],
         python_path=[place.relative_to(root).as_posix() for place in python_path],
         is_whole=is_whole,
     )
@@ -73,21 +76,18 @@ def of_module(module: str) -> Project:
     parts = module.split(".")
     if not all(map(str.isidentifier, parts)):
         raise Error(f"-m {module}: give a module's name, such as package.train")
-    for folder in (Path.cwd(), *_folders_above(Path.cwd())):
-        for layout in _LAYOUTS:
-            for script in (
-                Path(layout, *parts, "__main__.py"),
-                Path(layout, *parts[:-1], f"{parts[-1]}.py"),
-            ):
-                if (folder / script).is_file():
-                    return Project(
-                        folder=folder,
-                        script=script,
-                        name=parts[-1],
-                        command=["python", "-m", module],
-                        python_path=[layout] if layout != "." else [],
-                        is_whole=True,
-                    )
+    files = (Path(*parts, "__main__.py"), Path(*parts).with_suffix(".py"))
+    folders = (Path.cwd(), *_folders_above(Path.cwd()))
+    for folder, layout, file in itertools.product(folders, _LAYOUTS, files):
+        if (folder / layout / file).is_file():
+            return Project(
+                folder=folder,
+                script=layout / file,
+                name=parts[-1],
+                command=["python", "-m", module],
+                python_path=[layout] if layout != "." else [],
+                is_whole=True,
+            )
     raise Error(f"there is no module {module} in {Path.cwd()} or its src: go to the project's root")
 
 

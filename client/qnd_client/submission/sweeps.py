@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 
 from qnd_api import names
+from qnd_api.errors import Error
 from qnd_api.job import MAX_NAME_LENGTH
 from qnd_api.launch import escape
 from qnd_api.merging import merge
 from qnd_api.model import Json
-from qnd_client.errors import Error
 from qnd_client.submission import arguments
 
 MAX_JOBS = 100
@@ -45,15 +45,12 @@ def variants(manifest: Json, sweeps: Sequence[str], max_parallel: int | None) ->
         return [manifest]
     found = []
     for slug, setting in settings(name, sweeps).items():
-        variant = copy.deepcopy(manifest)
-        variant["metadata"] = merge(
-            variant["metadata"],
-            {
-                "name": f"{name}-{slug}",
-                "labels": {names.SWEEP_LABEL: name},
-                "annotations": {names.ORIGIN_ANNOTATION: json.dumps({"sweep": setting})},
-            },
-        )
+        metadata = {
+            "name": f"{name}-{slug}",
+            "labels": {names.SWEEP_LABEL: name},
+            "annotations": {names.ORIGIN_ANNOTATION: json.dumps({"sweep": setting})},
+        }
+        variant = merge(copy.deepcopy(manifest), {"metadata": metadata})
         spec, own = variant["spec"], [escape(f"--{f}={value}") for f, value in setting.items()]
         spec["args"] = [*spec.get("args", ()), *own]
         if max_parallel:

@@ -6,7 +6,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import keras
@@ -64,10 +63,6 @@ def own_step(loss_of):
     return Own
 
 
-def replicas():
-    return tf.distribute.get_strategy().num_replicas_in_sync
-
-
 class OwnLoss(keras.Model):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         return keras.ops.mean(keras.ops.abs(y - y_pred)) + sum(self.losses)
@@ -90,7 +85,7 @@ CLASSES = {
     "own mean": own_step(lambda _, errors: tf.reduce_mean(errors)),
     "own sum": own_step(lambda _, errors: tf.reduce_sum(errors) / 16),
     "own scaled": own_step(lambda _, errors: tf.nn.compute_average_loss(errors)),
-    "own scaled in build": own_step(lambda model, errors: tf.reduce_mean(errors) / model.replicas),
+    "own spread": own_step(lambda _, errors: tf.reduce_mean(tf.cumsum(errors)) / 8),
     "own loss": OwnLoss,
     "two optimizers": TwoOptimizers,
 }
@@ -98,7 +93,7 @@ LOSSES = {
     "summed": lambda: losses.MeanSquaredError("sum"),
     "weighted": lambda: losses.MeanSquaredError("mean_with_sample_weight"),
 }
-MODELS = ["plain", "synchronized", "masked", *CLASSES, *LOSSES]
+MODELS = ["plain", "normalized", "masked", *CLASSES, *LOSSES]
 
 
 def build(case):
@@ -108,10 +103,9 @@ def build(case):
     if kind == "masked":
         x = layers.Embedding(400_000, 3, mask_zero=True)(x)
     x = layers.Dense(4, "tanh", kernel_regularizer=keras.regularizers.L2(0.01), name="hidden")(x)
-    if kind == "synchronized":
-        x = layers.BatchNormalization(synchronized=True, epsilon=0.1)(x)
+    if kind == "normalized":
+        x = layers.Dropout(0.3)(layers.BatchNormalization(epsilon=0.1)(x))
     model = CLASSES.get(kind, keras.Model)(rows, layers.Dense(1, name="head")(x))
-    model.replicas = replicas() if kind == "own scaled in build" else None
     model.compile(OPTIMIZERS[case["optimizer"]](), LOSSES.get(kind, lambda: "mse")())
     return model
 
@@ -139,11 +133,11 @@ def input_fn(case):
 
 
 def steps_seen(folder):
-    steps = defaultdict(list)
+    steps = {}
     for file in Path(folder).glob("seen-*"):
         for line in file.read_text().splitlines():
             step, *rows = map(int, re.findall(r"\d+", line))
-            steps[step] += rows
+            assert steps.setdefault(step, rows) == rows, "each replica sees the whole batch"
     return [steps[step] for step in sorted(steps)]
 
 

@@ -12,7 +12,7 @@ from qnd.training import progress, time_shares
 kind, heavy = sys.argv.pop(1), sys.argv.pop(1)
 time_shares.WINDOW_SECONDS, progress.SECONDS_PER_LINE = 2, 0
 # A large weight that is fetched for one of its numbers, or a small one that is used a lot.
-size, rows, uses = (8_000_000, 1, 1) if heavy == "traffic" else (1, 20_000, 10)
+size, rows, uses = (16_000_000, 1, 1) if heavy == "traffic" else (1, 20_000, 10)
 width = 64
 
 

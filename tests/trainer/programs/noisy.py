@@ -16,7 +16,7 @@ class Witness(layers.Layer):
     def call(self, ids, dropped, training=False):
         if training:
             drawn = keras.random.uniform([2]), tf.random.uniform([2])
-            parts = [ids, tf.cast(dropped > 0, tf.int32), tf.concat(drawn, 0)]
+            parts = [ids, tf.cast(tf.reshape(dropped, [-1]) > 0, tf.int32), tf.concat(drawn, 0)]
             line = tf.strings.format("{}|{}|{}", parts, summarize=-1)
             tf.print(line, output_stream=f"file://{qnd.FLAGS.seen}/seen")
         return dropped
@@ -28,9 +28,9 @@ def build():
     word, ones = keras.Input([], dtype="string"), keras.Input([40])
     ids = layers.StringLookup(vocabulary=["a", "b"][::order])(word)
     dropped = Witness()(ids, layers.Dropout(0.5)(ones))
-    joined = layers.Concatenate()([layers.Embedding(3, 2)(ids), dropped])
-    normalized = layers.BatchNormalization(name="norm")(joined)
-    model = keras.Model([word, ones], layers.Dense(1, dtype="float32")(normalized))
+    normalized = layers.BatchNormalization(name="norm")(dropped)
+    joined = layers.Concatenate()([layers.Embedding(3, 2)(ids), normalized])
+    model = keras.Model([word, ones], layers.Dense(1, dtype="float32")(joined))
     model.compile(keras.optimizers.SGD(gradient_accumulation_steps=2), "mse")
     return model
 

@@ -23,7 +23,8 @@ def delayed(x, where):
         return value
 
     zero = tf.numpy_function(wait, [tf.stop_gradient(tf.reduce_sum(x)) * 0], tf.float32)
-    return x + tf.reshape(zero, [])
+    # A Keras step whose gradients depended on Python would not be split. Its sum waits anyway.
+    return x if where == "step" and kind != "graph" else x + tf.reshape(zero, [])
 
 
 def batches():

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import qnd
-from qnd.cluster import network
+from qnd.process import network
 
 v1 = tf.compat.v1
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import qnd
 from qnd.runtime import large_tables
-from qnd.storage import pieces
+from qnd.storage import tensor_slices
 
 v1, optimizers = tf.compat.v1, keras.optimizers
 ROWS, WIDTH = 101, 4
@@ -64,7 +64,10 @@ if __name__ == "__main__":
     qnd.add_flag("kind")
     qnd.add_flag("optimizer")
     qnd.add_flag("twist")
-    large_tables.LARGE_BYTES, large_tables.SPLIT_BYTES, pieces.PIECE_BYTES = 1000, 1000, 500
+    qnd.add_flag("devices", type=int, default=1)
+    devices = [tf.config.LogicalDeviceConfiguration()] * qnd.FLAGS.devices
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
+    large_tables.LARGE_BYTES, large_tables.SPLIT_BYTES, tensor_slices.SLICE_BYTES = 1000, 1000, 500
     run = qnd.def_run(batch_inputs=False, prepare_filename_queues=False)
     if qnd.FLAGS.twist == "huge":
         large_tables.WHOLE_BYTES = 1000

@@ -7,25 +7,30 @@ from typing import IO, Any
 
 import numpy as np
 
-from qnd.batch.trained import Trained
-from qnd.cluster import work
-from qnd.cluster.tasks import Cluster
-from qnd.contracts.engine import Tallies
-from qnd.inputs.calling import SourceFn
-from qnd.inputs.diagnosis import naming_bad_files
-from qnd.process import host_link, logs
+from qnd.batch.trained import TrainedModel
+from qnd.contracts.cluster import Cluster
+from qnd.contracts.engine import MetricTotals
+from qnd.distributed import work_queue
+from qnd.inputs.bad_files import naming_bad_files
+from qnd.inputs.source_fn import SourceFn
+from qnd.process import logs, supervisor_link
 from qnd.training.evaluation import Evaluation
 
 
 class _CountedError(Exception):
-    """Ends an evaluation of which only the tallies are wanted."""
+    """Ends an evaluation of which only the totals are wanted."""
 
-    def __init__(self, tallies: Tallies | None) -> None:
-        self.tallies = tallies
+    def __init__(self, counts: MetricTotals | None) -> None:
+        self.totals = counts
 
 
 def evaluate(
-    model: Trained, source: SourceFn, cluster: Cluster, *, steps: int | None, folder: str | None
+    model: TrainedModel,
+    source: SourceFn,
+    cluster: Cluster,
+    *,
+    steps: int | None,
+    folder: str | None,
 ) -> dict[str, Any] | None:
     """The leader gets the metrics, which are those of one task that reads all the files."""
     names = list(source.files or ())
@@ -33,40 +38,40 @@ def evaluate(
     shares = [names[number::count] for number in range(count)] if count > 1 else []
     identity = hashlib.sha256(repr((model.digest, shares, source.sizes)).encode()).hexdigest()
 
-    def tallies_of(part: SourceFn, batches: int | None = None) -> Tallies | None:
-        def take(tallies: Tallies | None) -> None:
-            raise _CountedError(tallies)
+    def totals_of(part: SourceFn, batches: int | None = None) -> MetricTotals | None:
+        def take(counts: MetricTotals | None) -> None:
+            raise _CountedError(counts)
 
         try:
             with naming_bad_files(part):
                 model.engine.evaluate(
-                    part, model.checkpoint, batches, host_link.note_step, merge=take
+                    part, model.checkpoint, batches, supervisor_link.note_step, merge=take
                 )
         except _CountedError as counted:
-            return counted.tallies
+            return counted.totals
         return None
 
     def do(number: int, out: IO[bytes]) -> None:
-        if (tallies := tallies_of(dataclasses.replace(source, files=shares[number]))) is not None:
-            np.savez(out, allow_pickle=False, **tallies)
+        if (counts := totals_of(dataclasses.replace(source, files=shares[number]))) is not None:
+            np.savez(out, allow_pickle=False, **counts)
 
     if not cluster.is_leader:
-        work.follow(cluster, identity, do)
+        work_queue.follow(cluster, identity, do)
         return None
-    found: dict[int, Tallies] = {}
+    found: dict[int, MetricTotals] = {}
 
     def keep(number: int, result: IO[bytes]) -> None:
         if result.read(1):
             result.seek(0)
             found[number] = dict(np.load(result))
 
-    is_shared = bool(shares) and tallies_of(source, batches=1) is not None
-    work.lead(cluster, identity, range(len(shares) * is_shared), do, keep)
+    is_shared = bool(shares) and totals_of(source, batches=1) is not None
+    work_queue.lead(cluster, identity, range(len(shares) * is_shared), do, keep)
     totals: dict[str, Any] | None = None
     if is_shared and len(found) == len(shares):
         totals = {}
-        for _, tallies in sorted(found.items()):
-            totals |= {name: totals.get(name, 0) + value for name, value in tallies.items()}
+        for _, counts in sorted(found.items()):
+            totals |= {name: totals.get(name, 0) + value for name, value in counts.items()}
     elif len(cluster.trainers) > 1:
         why = "a metric is not known to add up" if shares else "only whole files can be shared"
         logs.say(f"the leader evaluates alone, since {why}")
@@ -74,4 +79,4 @@ def evaluate(
         model.engine, source, folder=folder, steps=steps if totals is None else 1, totals=totals
     )
     with closing(evaluation):
-        return evaluation.run(model.checkpoint, host_link.note_step)
+        return evaluation.run(model.checkpoint, supervisor_link.note_step)

@@ -12,12 +12,12 @@ from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Engine
 from qnd.process.errors import UserError
 from qnd.runtime import startup
-from qnd.storage import damage, files, input_signature
+from qnd.storage import files, input_signature, integrity
 from qnd_api.fit import FILES_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
+class TrainedModel:
     engine: Engine
     checkpoint: str
     # Of the weights, since a path says nothing of what is there.
@@ -26,22 +26,22 @@ class Trained:
     features: Any
 
 
-def from_checkpoint(engine: Engine, checkpoint: str) -> Trained:
+def from_checkpoint(engine: Engine, checkpoint: str) -> TrainedModel:
     batch = None
     with suppress(UserError):
         batch = input_signature.read(checkpoint)
     # The index holds each value's checksum.
-    index = damage.reading(checkpoint, lambda prefix: Path(f"{prefix}.index").read_bytes())
+    index = integrity.read(checkpoint, lambda prefix: Path(f"{prefix}.index").read_bytes())
     features = batch[0] if isinstance(batch, tuple) else batch
     digest = hashlib.sha256(index).hexdigest()
-    return Trained(engine=engine, checkpoint=checkpoint, digest=digest, features=features)
+    return TrainedModel(engine=engine, checkpoint=checkpoint, digest=digest, features=features)
 
 
-def from_keras_file(name: str, config: RunConfig, make: Callable[[str], Any]) -> Trained:
+def from_keras_file(name: str, config: RunConfig, make: Callable[[str], Any]) -> TrainedModel:
     """`name` is the one under which a script saved it. `make` gives the engine for a path."""
     folder = str(config.model_dir)
     places = (os.path.join(folder, FILES_FOLDER, name), os.path.join(folder, name), name)
-    there = (p for p in places[: 2 + (not files.names(folder))] if _exists(p))
+    there = filter(files.exists, places[: 2 + (not files.names(folder))])
     if (path := next(there, None)) is None:
         saved = files.names(os.path.join(folder, FILES_FOLDER)) or files.names(folder)
         raise UserError(
@@ -50,8 +50,6 @@ def from_keras_file(name: str, config: RunConfig, make: Callable[[str], Any]) ->
         )
     startup.prepare(config)
     engine = make(path)
-    return Trained(engine=engine, checkpoint=path, digest=engine.digest, features=engine.features)
-
-
-def _exists(path: str) -> bool:
-    return os.path.basename(path) in files.names(os.path.dirname(path))
+    return TrainedModel(
+        engine=engine, checkpoint=path, digest=engine.digest, features=engine.features
+    )

@@ -1,29 +1,31 @@
 """The `def_*` functions: each declares its flags and returns the body of a command."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from qnd.cluster.tasks import EVALUATOR, Cluster, find_cluster
-from qnd.commands import batch_jobs, job_output, standard_flags
-from qnd.commands.flags import FLAGS, is_given, parse_flags, yielding_value
+from qnd.commands import batch_jobs, standard_flags
+from qnd.commands.flags import FLAGS, is_given, parse_flags
+from qnd.contracts.cluster import EVALUATOR, Cluster, find_cluster
 from qnd.contracts.config import RunConfig, StoppingRule, WarmStartSettings
 from qnd.contracts.engine import InputFn
 from qnd.contracts.model_function import KerasModel, as_model_fn
 from qnd.contracts.spec import ModeKeys
 from qnd.estimator.estimator import Estimator
 from qnd.estimator.experiment import EvalSpec, Experiment, TrainSpec
-from qnd.inputs.calling import SourceFn
+from qnd.inputs.source_fn import SourceFn
 from qnd.process import exits, logs
 from qnd.process.errors import UsageError
 from qnd.storage import paths
 from qnd.training.exporters import FinalExporter
+from qnd_api import variables
 
 Model = Callable[..., Any] | KerasModel
 Convert = Callable[[Any], Any]
 
 
-class Run(Protocol):
+class RunCommand(Protocol):
     def __call__(
         self,
         model_fn: Model,
@@ -33,7 +35,7 @@ class Run(Protocol):
     ) -> dict[str, Any] | None: ...
 
 
-class Serve(Protocol):
+class ServeCommand(Protocol):
     def __call__(
         self,
         model_fn: Model,
@@ -43,21 +45,22 @@ class Serve(Protocol):
     ) -> None: ...
 
 
-def def_run(batch_inputs: bool = True, prepare_filename_queues: bool = True) -> Run:
+def def_run(batch_inputs: bool = True, prepare_filename_queues: bool = True) -> RunCommand:
     """Declare the flags of a training command, and return the function that runs it.
 
-    Args:
-        batch_inputs: Input functions give single examples, which qnd shuffles and batches.
-            If false, they give batches.
-        prepare_filename_queues: Input functions get the files of --train_file and --eval_file.
-            If false, they find their own data and those flags do not exist.
+    That is `run(model_fn, train_input_fn, eval_input_fn=None, serving_input_fn=None)`. It returns
+    the evaluation of the job's result, or `None` in a task that does not evaluate.
+
+    - `batch_inputs`: input functions give single examples, which qnd shuffles and batches.
+      If false, they give batches.
+    - `prepare_filename_queues`: input functions get the files of `--train_file` and `--eval_file`.
+      If false, they find their own data and those flags do not exist.
     """
     inputs = _Inputs(batch_inputs, prepare_filename_queues)
     inputs.declare(standard_flags.TRAIN_FILES | standard_flags.EVAL_FILES)
     standard_flags.declare(
         standard_flags.TRAINING, standard_flags.EVALUATION, standard_flags.CLUSTER
     )
-    standard_flags.declare_yielding(standard_flags.NEWER_TRAINING)
 
     def run(
         model_fn: Model,
@@ -100,11 +103,13 @@ def_train_and_evaluate = def_run
 def def_evaluate(
     batch_inputs: bool = True, prepare_filename_queues: bool = True
 ) -> Callable[[Model | str, InputFn], dict[str, Any]]:
-    """Declare the flags of a command that evaluates a checkpoint on --eval_file."""
+    """Declare the flags of a command that evaluates a checkpoint on `--eval_file`.
+
+    Returns `evaluate(model_fn, input_fn)`, which returns the metrics.
+    """
     inputs = _Inputs(batch_inputs, prepare_filename_queues)
     inputs.declare(standard_flags.EVAL_FILES)
-    standard_flags.declare(standard_flags.EVALUATION)
-    batch_jobs.declare()
+    standard_flags.declare(standard_flags.EVALUATION, standard_flags.MODEL, standard_flags.CLUSTER)
 
     def evaluate(model_fn: Model | str, input_fn: InputFn) -> dict[str, Any]:
         with exits.reported():
@@ -130,11 +135,13 @@ def def_evaluate(
 def def_infer(
     batch_inputs: bool = True, prepare_filename_queues: bool = True
 ) -> Callable[[Model | str, InputFn], Iterator[Any]]:
-    """Declare the flags of a command that gives each example's predictions, in input order."""
+    """Declare the flags of a command that predicts for the examples of `--infer_file`.
+
+    Returns `infer(model_fn, input_fn)`, which gives the predictions in the input's order.
+    """
     inputs = _Inputs(batch_inputs, prepare_filename_queues)
     inputs.declare(standard_flags.INFER_FILES)
-    standard_flags.declare_yielding(standard_flags.PREDICTIONS)
-    batch_jobs.declare()
+    standard_flags.declare(standard_flags.PREDICTIONS, standard_flags.MODEL, standard_flags.CLUSTER)
 
     def infer(model_fn: Model | str, input_fn: InputFn) -> Iterator[Any]:
         with exits.reported():
@@ -151,7 +158,7 @@ def def_infer(
                 batches = model.engine.predict(source, model.checkpoint)
                 return (row for batch in batches for row in each_example(batch))
             cluster = cluster or Cluster()
-            inferring.infer(model, source, cluster, folder, yielding_value("prediction_key"))
+            inferring.infer(model, source, cluster, folder, FLAGS.prediction_key)
             if not cluster.is_leader:
                 raise SystemExit(0)  # The rest of the script is for the leader.
             return iter(())
@@ -159,10 +166,12 @@ def def_infer(
     return infer
 
 
-def def_serve() -> Serve:
-    """Declare the flags of a command that answers HTTP requests with a checkpoint."""
-    standard_flags.declare(standard_flags.RUNTIME, standard_flags.SERVING)
-    standard_flags.declare_yielding(standard_flags.CHOICE | standard_flags.MODEL)
+def def_serve() -> ServeCommand:
+    """Declare the flags of a command that answers HTTP requests with a checkpoint.
+
+    Returns `serve(model_fn, preprocess_fn=None, postprocess_fn=None, serving_input_fn=None)`.
+    """
+    standard_flags.declare(standard_flags.RUNTIME, standard_flags.SERVING, standard_flags.MODEL)
 
     def serve(
         model_fn: Model,
@@ -237,7 +246,7 @@ def _reader_of_eval_data(train_input_fn: InputFn, eval_input_fn: InputFn | None)
 def _runtime_config(cluster: Cluster) -> RunConfig:
     paths.check_scheme(FLAGS.output_dir, "--output_dir")
     if cluster.is_leader and not is_given("output_dir"):
-        job_output.warn_if_elsewhere(FLAGS.output_dir)
+        _warn_if_outside_the_jobs_output(FLAGS.output_dir)
     return RunConfig(
         model_dir=FLAGS.output_dir,
         tf_random_seed=FLAGS.seed,
@@ -245,6 +254,14 @@ def _runtime_config(cluster: Cluster) -> RunConfig:
         log_device_placement=FLAGS.log_device_placement,
         cluster=cluster,
     )
+
+
+def _warn_if_outside_the_jobs_output(folder: str) -> None:
+    jobs = os.environ.get(variables.OUTPUT_DIR)
+    if jobs and not f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(jobs)}/"):
+        logs.warn(
+            f"using {folder}, so the job's output {jobs} gets nothing: give --output_dir to choose"
+        )
 
 
 def _lone_config() -> RunConfig:
@@ -257,19 +274,16 @@ def _training_config() -> RunConfig:
     same_name = (
         *("save_summary_steps", "save_checkpoints_steps", "save_checkpoints_secs"),
         *("keep_checkpoint_max", "keep_checkpoint_every_n_hours"),
-        *("stall_timeout_secs", "profile_steps"),
+        *("stall_timeout_secs", "profile_steps", "eval_every_epoch", "lazy_updates"),
     )
-    init_from = yielding_value("init_from")
     return _runtime_config(cluster).replace(
         **{name: getattr(FLAGS, name) for name in same_name},
-        eval_every_epoch=yielding_value("eval_every_epoch"),
-        lazy_updates=yielding_value("lazy_updates"),
-        warm_start=None if init_from is None else WarmStartSettings(init_from),
+        warm_start=None if FLAGS.init_from is None else WarmStartSettings(FLAGS.init_from),
     )
 
 
 def _stopping_rule(config: RunConfig, *, has_data: bool) -> StoppingRule | None:
-    patience_from = yielding_value("early_stopping_patience_from")
+    patience_from = FLAGS.early_stopping_patience_from
     if FLAGS.early_stopping_patience is None:
         if patience_from:
             raise UsageError("--early_stopping_patience_from needs --early_stopping_patience")

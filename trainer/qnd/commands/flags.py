@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from qnd.commands import words
+from qnd.commands import argv
 from qnd.commands.script_flags import ScriptFlags
 from qnd.process import exits, notebook
 from qnd.process.errors import UsageError
@@ -26,6 +26,12 @@ class _Declaration:
     @property
     def attribute(self) -> str:
         return str(self.options.get("dest", self.name.replace("-", "_")))
+
+    def clash_with(self, other: "_Declaration") -> str | None:
+        """The spelling that both want. Only a script's own flags may share a `dest`."""
+        if self.is_qnds != other.is_qnds and self.attribute == other.attribute:
+            return f"--{self.attribute}"
+        return min(self.spellings & other.spellings, default=None)
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(f"--{flag.name}", *flag.aliases, **options)
 
     def claim(self, given: Sequence[str]) -> list[bool]:
-        return words.claim(given, self._option_string_actions.get)
+        return argv.match_flags(given, self._option_string_actions.get)
 
     def format_flags(self) -> str:
         formatter = self._get_formatter()
@@ -69,9 +75,11 @@ class Parser(argparse.ArgumentParser):
         return "\n".join(filter(None, [super().format_help(), self.more_help]))
 
     def error(self, message: str) -> NoReturn:
-        way_out = (
-            "set flags with qnd.FLAGS.set_defaults" if notebook.is_notebook() else "see --help"
-        )
+        way_out = "see --help"
+        if notebook.is_notebook():
+            way_out = "set flags with qnd.FLAGS.set_defaults"
+        elif (name := message.removeprefix("argument ").partition(":")[0]) in _script_flags().names:
+            way_out = f"qnd and the script both read {name}: give your flag another name"
         exits.fail(UsageError(f"{message} ({way_out})"))
 
 
@@ -80,7 +88,6 @@ class Flags:
 
     def __init__(self) -> None:
         self._declarations: dict[str, _Declaration] = {}
-        self._yielding: dict[str, _Declaration] = {}
         self._defaults: dict[str, Any] = {}
         self._script_parsers: list[argparse.ArgumentParser] = []
         self._passed_over: list[str] = []
@@ -90,10 +97,7 @@ class Flags:
         if name.startswith("_"):
             raise AttributeError(name)
         if self._values is None:
-            # The script may yet take a yielding flag's name, for a value that qnd would refuse.
-            self._values = self._parse_so_far(self._declarations.values())
-        if name not in self._values and (flag := self._in_force().get(name)):
-            self._values |= self._parse_so_far([flag])
+            self._values = self._parse_so_far()
         if name not in self._values:
             raise AttributeError(f"no flag --{name} is declared: add it with qnd.add_flag")
         declaration = self._declarations.get(name)
@@ -104,7 +108,7 @@ class Flags:
     def set_defaults(self, **defaults: Any) -> None:
         """Give declared flags, qnd's own too, other defaults."""
         for name, default in defaults.items():
-            if name not in self._declarations | self._yielding:
+            if name not in self._declarations:
                 raise AttributeError(
                     f"no flag --{name} is declared: check its spelling, and call qnd.def_run first"
                 )
@@ -115,40 +119,33 @@ class Flags:
 
     def _declare(self, flag: _Declaration) -> None:
         self._values = None
-        if notebook.is_notebook():
+        for old in list(self._declarations.values()):
+            if old == flag or not (name := old.clash_with(flag)):
+                continue
             # A cell that is run again replaces what it declared. Nothing else would remove that.
-            for old in list(self._declarations.values()):
-                if not old.is_qnds and old != flag and old.spellings & flag.spellings:
-                    del self._declarations[old.name]
-                    if flag.is_qnds:
-                        _refuse_twice(flag.name)
-        if flag.name not in self._declarations:
-            self._defaults.pop(flag.name, None)  # It was for a flag that has given way.
-        if self._declarations.setdefault(flag.name, flag) != flag:
-            _refuse_twice(flag.name)
-
-    def _in_force(self) -> dict[str, _Declaration]:
-        taken = ScriptFlags.of_script(self._script_parsers).names.union(
-            *(flag.spellings | {f"--{flag.attribute}"} for flag in self._declarations.values())
-        )
-        kept = {name: flag for name, flag in self._yielding.items() if not flag.spellings & taken}
-        return self._declarations | kept
+            if notebook.is_notebook() and not old.is_qnds:
+                del self._declarations[old.name]
+                self._defaults.pop(old.name, None)
+                if not flag.is_qnds:
+                    continue
+            exits.fail(UsageError(f"{name} is declared twice: give your flag another name"))
+        self._declarations.setdefault(flag.name, flag)
 
     def _parse(self) -> None:
-        parser = Parser(self._in_force().values(), self._defaults, strict=True)
+        parser = Parser(self._declarations.values(), self._defaults, strict=True)
         given = self._command_line()
-        if theirs := ScriptFlags.of_script(self._script_parsers):
+        if theirs := _script_flags():
             parser.more_help = theirs.format_help()
-            ours, others = words.divide(given, parser.claim(given))
+            ours, others = argv.partition(given, parser.claim(given))
             given = [*theirs.unknown(others), *ours]
         self._values = vars(parser.parse_args(given))
 
-    def _parse_so_far(self, flags: Iterable[_Declaration]) -> dict[str, Any]:
+    def _parse_so_far(self) -> dict[str, Any]:
         # More flags may be declared yet, so unknown and missing ones are no mistake so far.
-        parser, given = Parser(flags, self._defaults), self._command_line()
+        parser, given = Parser(self._declarations.values(), self._defaults), self._command_line()
         # argparse would take an unknown `--name="a b"` for a value of the flag before it.
         given = [
-            word.split()[0] if words.is_option(word) and not is_ours else word
+            word.split()[0] if argv.is_option(word) and not is_ours else word
             for word, is_ours in zip(given, parser.claim(given), strict=True)
         ]
         return vars(parser.parse_known_args(given)[0])
@@ -168,21 +165,8 @@ def add_flag(name: str, *aliases: str, **options: Any) -> None:
 
 
 def add_required_flag(name: str, *aliases: str, **options: Any) -> None:
+    """Declare a flag that the command line must give."""
     add_flag(name, *aliases, required=True, **options)
-
-
-def add_yielding_flag(name: str, **options: Any) -> None:
-    """Declare a flag of qnd's that is newer than some scripts, and so leaves them its name."""
-    FLAGS._yielding[name] = _Declaration(name, (), options)
-    FLAGS._values = None
-
-
-def yielding_value(name: str) -> Any:
-    """qnd's value of such a flag: its default, if the script has taken the name."""
-    declaration = FLAGS._yielding[name]
-    if FLAGS._in_force().get(name) is declaration:
-        return getattr(FLAGS, name)
-    return getattr(Parser([declaration], {}).parse_args([]), name)
 
 
 def parse_flags() -> None:
@@ -194,9 +178,9 @@ def is_given(name: str) -> bool:
     return any(word.partition("=")[0] == f"--{name}" for word in FLAGS._command_line())
 
 
-def has_command() -> bool:
-    """Whether a `def_*` function has run, and so something will read qnd's flags."""
-    return any(flag.is_qnds for flag in FLAGS._declarations.values())
+def declared_by_qnd() -> set[str]:
+    """The names of the flags that the `def_*` functions have declared so far."""
+    return {flag.name for flag in FLAGS._declarations.values() if flag.is_qnds}
 
 
 def parser_beside(
@@ -211,14 +195,14 @@ def parser_beside(
     FLAGS._values = None
     state = dict(vars(FLAGS))
     try:
-        vars(FLAGS).update(_declarations={}, _yielding={}, _defaults={})
+        vars(FLAGS).update(_declarations={}, _defaults={})
         for command in commands:
             command()
-        to_come = FLAGS._in_force()
+        to_come = FLAGS._declarations
     finally:
         vars(FLAGS).update(state)
     flags, taken = [], ScriptFlags([theirs]).names
-    for flag in [*FLAGS._in_force().values(), *to_come.values()]:
+    for flag in [*FLAGS._declarations.values(), *to_come.values()]:
         if not flag.spellings & taken:
             flags.append(flag)
             taken |= flag.spellings
@@ -230,8 +214,8 @@ def note_passed_over(given: list[str]) -> None:
     FLAGS._passed_over = given
 
 
-def _refuse_twice(name: str) -> NoReturn:
-    exits.fail(UsageError(f"--{name} is declared twice: give your flag another name"))
+def _script_flags() -> ScriptFlags:
+    return ScriptFlags.of_script(FLAGS._script_parsers)
 
 
 def _is_called_by_qnd() -> bool:
@@ -248,12 +232,15 @@ class FlagAdder:
         self._names: list[str] = []
 
     def add_flag(self, name: str, *aliases: str, **options: Any) -> None:
+        """Declare a flag as `qnd.add_flag` does, and add it to the group."""
         add_flag(name, *aliases, **options)
         self._names.append(options.get("dest", name.replace("-", "_")))
 
     def add_required_flag(self, name: str, *aliases: str, **options: Any) -> None:
+        """The same for a flag that the command line must give."""
         self.add_flag(name, *aliases, required=True, **options)
 
     @property
     def flags(self) -> dict[str, Any]:
+        """The values of the group's flags, by name."""
         return {name: getattr(FLAGS, name) for name in self._names}

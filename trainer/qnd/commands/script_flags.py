@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-from qnd.commands import script, words
+from qnd.commands import argv, user_modules
 
 
 class ScriptFlags:
@@ -31,7 +31,7 @@ class ScriptFlags:
         """`heard` have parsed the command line. Others did so before qnd loaded, or will later."""
         held = [
             value
-            for module in script.own_modules()
+            for module in user_modules.own_modules()
             for value in list(vars(module).values())
             if issubclass(type(value), argparse.ArgumentParser)
         ]
@@ -49,10 +49,10 @@ class ScriptFlags:
         return any(action.nargs == argparse.REMAINDER for action in self._positionals.values())
 
     def unknown(self, given: Sequence[str]) -> list[str]:
-        rest = words.divide(given, words.claim(given, self._find))[1]
+        rest = argv.partition(given, argv.match_flags(given, self._find))[1]
         if self._positionals or self._reads_files:
             options_end = [*rest, "--"].index("--")
-            return list(filter(words.is_option, rest[:options_end]))
+            return list(filter(argv.is_option, rest[:options_end]))
         return rest
 
     def format_help(self) -> str:
@@ -82,10 +82,10 @@ def _with_subparsers(
 def _written_in_main() -> argparse.ArgumentParser:
     """Stands in for a parser that a function of the script has dropped, or has yet to make."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, conflict_handler="resolve")
-    for _, call in script.calls(sys.modules["__main__"], "add_argument"):
+    for _, call in user_modules.calls(sys.modules["__main__"], "add_argument"):
         names = [name for name in map(_text, call.args) if name]
         about = {keyword.arg: _text(keyword.value) for keyword in call.keywords}.get("help")
-        if len(names) == 1 or (names and all(map(words.is_option, names))):
+        if len(names) == 1 or (names and all(map(argv.is_option, names))):
             parser.add_argument(*names, nargs="*", help=about and about.replace("%", "%%"))
     return parser
 

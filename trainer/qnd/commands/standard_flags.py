@@ -1,18 +1,19 @@
 """qnd's own flags, each declared once. A command picks the groups that it needs."""
 
 import argparse
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from qnd.commands import job_output
-from qnd.commands.flags import LateDefault, add_flag, add_yielding_flag
+from qnd.commands.flags import LateDefault, add_flag
 from qnd.contracts.config import (
     DEFAULT_CHECKPOINT_SECS,
     DEFAULT_KEPT_CHECKPOINTS,
     DEFAULT_STALL_SECS,
     DEFAULT_SUMMARY_STEPS,
 )
+from qnd_api import variables
 
 Group = dict[str, Mapping[str, Any]]
 
@@ -76,14 +77,10 @@ def declare(*groups: Group) -> None:
             add_flag(name, **options)
 
 
-def declare_yielding(group: Group) -> None:
-    for name, options in group.items():
-        add_yielding_flag(name, **options)
-
-
 RUNTIME: Group = {
     "output_dir": _flag(
-        "folder for checkpoints and event files", default=LateDefault(job_output.default_folder)
+        "folder for checkpoints and event files; in a job, the job's output",
+        default=LateDefault(lambda: os.environ.get(variables.OUTPUT_DIR) or "output"),
     ),
     "num_cores": _flag("CPU cores to use; 0 lets TensorFlow choose", type=count, default=0),
     "log_device_placement": _flag("print the device of every operation", action="store_true"),
@@ -98,7 +95,9 @@ TRAINING: Group = {
     "train_steps": _flag("global step to stop at; without it, never stop", type=positive_count),
     "num_epochs": _flag("passes over the data in this run; without it, any", type=positive_count),
     "min_eval_frequency": _flag(
-        "evaluate every this many checkpoints; the last is always evaluated", type=count, default=1
+        "evaluate every this many checkpoints; 0 for only the last, which is always evaluated",
+        type=count,
+        default=1,
     ),
     "save_summary_steps": _flag(
         "steps between summaries; 0 for none", type=count, default=DEFAULT_SUMMARY_STEPS
@@ -121,9 +120,24 @@ TRAINING: Group = {
     "early_stopping_mode": _flag(
         "which way it improves; by default min for a loss or an error", choices=("min", "max")
     ),
+    "init_from": _flag(
+        "a new job's first weights: an output folder, a checkpoint, a .keras or a weights file",
+        metavar="PATH",
+    ),
+    "eval_every_epoch": _flag("also save and evaluate as each epoch ends", action="store_true"),
+    "lazy_updates": _flag(
+        "update only a batch's rows of a large table, also where that changes the result",
+        action="store_true",
+    ),
+    "early_stopping_patience_from": _flag(
+        "count patience only after this step, so that a job that stopped early goes on",
+        type=count,
+        default=0,
+        metavar="STEP",
+    ),
     "export": _flag("write a SavedModel to OUTPUT_DIR/export at the end", action="store_true"),
     "profile_steps": _flag(
-        "write a timeline of these steps to the output folder",
+        "write a timeline of these steps to the output folder, in Chrome's trace format",
         type=step_range,
         metavar="FIRST-LAST",
     ),
@@ -143,7 +157,9 @@ CLUSTER: Group = {
 }
 
 BATCHING: Group = {
-    "batch_size": _flag("examples in a batch, per task", type=positive_count, default=64),
+    "batch_size": _flag(
+        "examples in a batch, per task and device", type=positive_count, default=64
+    ),
     "batch_queue_capacity": _flag(
         "examples held to shuffle batches from", type=positive_count, default=1024
     ),
@@ -156,45 +172,26 @@ INFER_FILES: Group = {"infer_file": _files("paths or globs of the files to infer
 
 FILE_QUEUE: Group = {
     "filename_queue_capacity": _flag(
-        "file names held to shuffle from", type=positive_count, default=32
+        "file names held to shuffle from, on real queues", type=positive_count, default=32
     ),
 }
 
 SERVING: Group = {
     "ip_address": _flag("address to listen on; 0.0.0.0 for all", default="127.0.0.1"),
     "port": _flag("port to listen on; 0 for any that is free", type=port, default=8000),
-    "max_body_bytes": _flag("largest request", type=positive_count, default=8 * 1024 * 1024),
-}
-
-# The groups below are newer than some scripts, which keep a flag of their own of the same name.
-
-NEWER_TRAINING: Group = {
-    "init_from": _flag(
-        "a new job's first weights: an output folder, a checkpoint, a .keras or a weights file",
-        metavar="PATH",
-    ),
-    "eval_every_epoch": _flag("also save and evaluate as each epoch ends", action="store_true"),
-    "lazy_updates": _flag(
-        "update only a batch's rows of a large table, also where that changes the result",
-        action="store_true",
-    ),
-    "early_stopping_patience_from": _flag(
-        "count patience only after this step, so that a job that stopped early goes on",
-        type=count,
-        default=0,
-        metavar="STEP",
+    "max_body_bytes": _flag(
+        "largest request; a larger one gets status 413",
+        type=positive_count,
+        default=8 * 1024 * 1024,
     ),
 }
 
-CHOICE: Group = {
+MODEL: Group = {
     "checkpoint": _flag(
         "the checkpoint to use; without it, the job's result",
         type=checkpoint,
         metavar="best|latest|STEP",
     ),
-}
-
-MODEL: Group = {
     "model_dir": _flag("the output of the job that trained the model; without it, --output_dir"),
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qnd.cluster.tasks import PS, Cluster, find_cluster
+from qnd.contracts.cluster import PS, Cluster, find_cluster
 from qnd.process.arguments import refusing_unknown
 from qnd.process.errors import UsageError, UserError
 
@@ -31,11 +31,15 @@ class StoppingRule:
 @refusing_unknown
 @dataclass(frozen=True)
 class WarmStartSettings:
-    """Where a new job's first weights come from."""
+    """Where a new job's first weights come from.
 
-    # An output folder, a checkpoint, or for a Keras model a `.keras` or weights file.
+    - `ckpt_to_initialize_from`: an output folder, a checkpoint, or for a Keras model a `.keras`
+      or weights file.
+    - `vars_to_warm_start`: regular expressions for the start of a variable's name.
+    - `var_name_to_prev_var_name`: the earlier name of each variable that has been renamed.
+    """
+
     ckpt_to_initialize_from: str | os.PathLike[str]
-    # Regular expressions for the start of a variable's name.
     vars_to_warm_start: str | Sequence[str] = ".*"
     _: dataclasses.KW_ONLY
     var_name_to_prev_var_name: Mapping[str, str] | None = None
@@ -63,6 +67,11 @@ class WarmStartSettings:
 @refusing_unknown
 @dataclass(frozen=True)
 class RunConfig:
+    """An Estimator's settings, as in `tf.estimator`. The cluster is read from `TF_CONFIG`.
+
+    Options that have the name of one of the trainer's flags mean the same as that flag.
+    """
+
     model_dir: str | os.PathLike[str] | None = None
     tf_random_seed: int | None = None
     save_summary_steps: int | None = DEFAULT_SUMMARY_STEPS
@@ -88,6 +97,7 @@ class RunConfig:
             raise UsageError("give save_checkpoints_steps or save_checkpoints_secs, not both")
 
     def replace(self, **changes: Any) -> "RunConfig":
+        """A copy with these options changed."""
         return RunConfig(**vars(self) | changes)
 
     @property

@@ -5,16 +5,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from qnd.contracts.place import Place
+from qnd.contracts.data_position import DataPosition
 
 InputFn = Callable[..., Any]
 Hooks = Sequence[Any]
 # From a batch to what the model gets of it, and the keys of its rows.
 Split = Callable[[Any], tuple[Any, Any]]
 # Arrays that an evaluation has counted, and that add up over parts of the data.
-Tallies = Mapping[str, Any]
+MetricTotals = Mapping[str, Any]
 # Is given those, or None if a metric is not known to add up. May give others to report on.
-Merge = Callable[[Tallies | None], Tallies | None]
+Merge = Callable[[MetricTotals | None], MetricTotals | None]
 # The seconds that a task has spent so far on each of these that it can measure.
 Waits = Mapping[str, float]
 INPUT, EXCHANGE = "input", "exchange"
@@ -51,8 +51,8 @@ class Snapshot:
     write: Callable[[str], None]
     # The name of a variable that holds a NaN, if any does. It is asked after the write.
     nan_variable: Callable[[], str | None] = lambda: None
-    # None for input whose place cannot be told.
-    place: Place | None = None
+    # None for input whose position cannot be told.
+    position: DataPosition | None = None
     # Not 0 if it holds the values itself, so that any thread may write it while training goes on.
     held_bytes: int = 0
 
@@ -62,7 +62,7 @@ class Training(Protocol):
     input_spec: Any
 
     @property
-    def place(self) -> Place | None:
+    def position(self) -> DataPosition | None:
         """Where the job is in its data. None for input that cannot tell."""
 
     def start(self, checkpoint: str | None, until: int | None) -> int:
@@ -92,9 +92,9 @@ class Engine(Protocol):
         """Do that until the job ends."""
 
     def training(
-        self, input_fn: InputFn, hooks: Hooks = (), saved: Place | None = None
+        self, input_fn: InputFn, hooks: Hooks = (), saved: DataPosition | None = None
     ) -> AbstractContextManager[Training]:
-        """The leader gives the `saved` place of the checkpoint that it will start from.
+        """The leader gives the `saved` position of the checkpoint that it will start from.
 
         Leaving the context without an exception ends this task's part in the job.
         """

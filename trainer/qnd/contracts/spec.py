@@ -9,6 +9,8 @@ from qnd.process.errors import UserError
 
 
 class ModeKeys:
+    """The values of `mode`: `TRAIN`, `EVAL`, and `PREDICT`, which is also `INFER`."""
+
     TRAIN: Final = "train"
     EVAL: Final = "eval"
     PREDICT: Final = "infer"
@@ -18,6 +20,11 @@ class ModeKeys:
 @refusing_unknown
 @dataclass(frozen=True, eq=False)
 class EstimatorSpec:
+    """What a model function returns.
+
+    Training needs `loss` and `train_op`, evaluation `loss`, and inference `predictions`.
+    """
+
     mode: str
     predictions: Any = None
     loss: Any = None

@@ -7,20 +7,22 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from qnd.contracts.config import RunConfig, WarmStartSettings
 from qnd.contracts.engine import Engine, Hooks, InputFn
 from qnd.contracts.model_function import KerasModel
-from qnd.process import logs
+from qnd.process import frameworks, logs
 from qnd.process.arguments import refusing_unknown
 from qnd.process.errors import UserError
 from qnd.storage import paths
-from qnd.training.exporters import export_version, save_model
+from qnd.training.exporters import export_version
 
 
 class Estimator:
+    """A model and its folder, as in `tf.estimator`. `model_fn` may come from `from_keras`."""
+
     @refusing_unknown
     def __init__(
         self,
@@ -30,6 +32,7 @@ class Estimator:
         params: Mapping[str, Any] | None = None,
         warm_start_from: str | os.PathLike[str] | WarmStartSettings | None = None,
     ) -> None:
+        frameworks.check()
         config = config or RunConfig()
         folders = {os.fspath(folder) for folder in (model_dir, config.model_dir) if folder}
         if len(folders) > 1:
@@ -63,19 +66,23 @@ class Estimator:
         return GraphEngine(self.model_fn, self.config, self.params)
 
     def latest_checkpoint(self) -> str | None:
+        """The path of the newest checkpoint, or `None`."""
         from qnd.storage.checkpoints import Checkpoints
 
         return Checkpoints(self.model_dir).latest()
 
     def eval_dir(self, name: str | None = None) -> str:
+        """The folder for the events of the evaluation with this name."""
         return paths.eval_dir(self.model_dir, name)
 
     def get_variable_names(self) -> list[str]:
+        """The names of the variables in the job's result."""
         from qnd.storage import checkpoints
 
         return list(checkpoints.shapes_in(self.checkpoint_to_use()))
 
     def get_variable_value(self, name: str) -> Any:
+        """A variable's value in the job's result."""
         from qnd.storage import checkpoints
 
         return checkpoints.value_of(self.checkpoint_to_use(), name)
@@ -90,8 +97,6 @@ class Estimator:
     ) -> "Estimator":
         """Train for `steps` more steps, to the global step `max_steps`, or to the input's end."""
         from qnd.storage.checkpoints import Checkpoints
-        from qnd.training import loop
-        from qnd.training.duties import Duties
 
         if steps is not None:
             if max_steps is not None:
@@ -102,15 +107,7 @@ class Estimator:
         if self.engine.only_serves:
             self.engine.serve()
         else:
-            duties = Duties(exports=[partial(save_model, self.engine, self.model_dir)])
-            loop.train(
-                self.engine,
-                input_fn,
-                self.config,
-                until=max_steps,
-                hooks=hooks or (),
-                duties=duties,
-            )
+            self.take_steps(input_fn, max_steps, hooks)
         return self
 
     @refusing_unknown
@@ -145,7 +142,7 @@ class Estimator:
         yield_single_examples: bool = True,
     ) -> Iterator[Any]:
         """Predictions in the input's order, as NumPy values."""
-        from qnd.inputs.diagnosis import naming_bad_files
+        from qnd.inputs.bad_files import naming_bad_files
         from qnd.runtime.predictions import each_example, select
 
         checkpoint = self.checkpoint_to_use(checkpoint_path)
@@ -166,7 +163,25 @@ class Estimator:
         base, checkpoint = os.fspath(export_dir_base), self.checkpoint_to_use(checkpoint_path)
         return os.fsencode(export_version(self.engine, base, checkpoint, serving_input_receiver_fn))
 
-    def checkpoint_to_use(self, given: str | None = None) -> str:
-        from qnd.storage import scores
+    def take_steps(
+        self,
+        input_fn: InputFn,
+        until: int | None,
+        hooks: Hooks | None,
+        exports: Sequence[Callable[[str], None]] = (),
+        **options: Any,
+    ) -> None:
+        from qnd.storage import files
+        from qnd.training import leader_options, loop
 
-        return given or scores.choose(self.model_dir, self.default_checkpoint)
+        def save_model(checkpoint: str) -> None:
+            with files.writing(os.path.join(self.model_dir, "model.keras")):
+                self.engine.save_model(self.model_dir, checkpoint)
+
+        leading = leader_options.LeaderOptions(exports=[save_model, *exports], **options)
+        loop.train(self.engine, input_fn, self.config, leading, until=until, hooks=hooks or ())
+
+    def checkpoint_to_use(self, given: str | None = None) -> str:
+        from qnd.storage import eval_history
+
+        return given or eval_history.choose_checkpoint(self.model_dir, self.default_checkpoint)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from qnd.cluster.tasks import EVALUATOR
+from qnd.contracts.cluster import EVALUATOR
 from qnd.contracts.config import StoppingRule
 from qnd.contracts.engine import Hooks, InputFn
 from qnd.estimator.estimator import Estimator
 from qnd.process.arguments import refusing_unknown
 from qnd.process.errors import UsageError, UserError
-from qnd.training.exporters import FinalExporter, LatestExporter, export_version, save_model
+from qnd.training.exporters import FinalExporter, LatestExporter, export_version
 
 Exporter = FinalExporter | LatestExporter
 
@@ -21,6 +21,8 @@ Exporter = FinalExporter | LatestExporter
 @refusing_unknown
 @dataclass(frozen=True)
 class TrainSpec:
+    """The input to train on, and the global step to stop at."""
+
     input_fn: InputFn
     max_steps: int | None = None
     hooks: Hooks | None = None
@@ -29,14 +31,18 @@ class TrainSpec:
 @refusing_unknown
 @dataclass(frozen=True)
 class EvalSpec:
+    """The input to evaluate on, for at most `steps` batches, and what to export.
+
+    An evaluator task waits `start_delay_secs` before its first evaluation, unless training is
+    over. Evaluations are at least `throttle_secs` apart, but for the last.
+    """
+
     input_fn: InputFn
     steps: int | None = 100
     name: str | None = None
     hooks: Hooks | None = None
     exporters: Exporter | Sequence[Exporter] | None = None
-    # How long an evaluator task waits before its first evaluation, unless training is over.
     start_delay_secs: float = 120
-    # The least time from one evaluation to the next, but for the last.
     throttle_secs: float = 600
 
 
@@ -80,7 +86,7 @@ class Experiment:
 
         from qnd.training.early_stopping import EarlyStopping
         from qnd.training.evaluation import Evaluation
-        from qnd.training.evaluator import Evaluator
+        from qnd.training.evaluator import SidecarEvaluator
 
         rule = self.stopping_rule
         early_stopping = EarlyStopping(rule, estimator.model_dir) if rule else None
@@ -101,27 +107,16 @@ class Experiment:
         )
         with closing(evaluation):
             if is_evaluator:
-                evaluator = Evaluator(evaluation, estimator.config, early_stopping)
+                evaluator = SidecarEvaluator(evaluation, estimator.config, early_stopping)
                 evaluator.follow(self.train_spec.max_steps)
             else:
                 self._train(evaluation=evaluation, early_stopping=early_stopping)
         return evaluation.results
 
-    def _train(self, **duties: Any) -> None:
-        from qnd.training import loop
-        from qnd.training.duties import Duties
-
-        estimator = self.estimator
+    def _train(self, **options: Any) -> None:
+        spec = self.train_spec
         finals = [partial(self._export, e) for e in self.exporters if isinstance(e, FinalExporter)]
-        exports = [partial(save_model, estimator.engine, estimator.model_dir), *finals]
-        loop.train(
-            estimator.engine,
-            self.train_spec.input_fn,
-            estimator.config,
-            until=self.train_spec.max_steps,
-            hooks=self.train_spec.hooks or (),
-            duties=Duties(exports=exports, **duties),
-        )
+        self.estimator.take_steps(spec.input_fn, spec.max_steps, spec.hooks, finals, **options)
 
     def _export_latest(self, checkpoint: str) -> None:
         for exporter in self.exporters:

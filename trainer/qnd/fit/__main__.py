@@ -1,7 +1,7 @@
 import os
 import sys
 
-from qnd.fit.launching import main
+from qnd.fit.launcher import main
 
 if "PYTHONHASHSEED" not in os.environ:
     # Or each task would go through a set of names, and number its classes, in another order.

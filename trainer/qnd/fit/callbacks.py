@@ -10,8 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from qnd.fit import plain, services
-from qnd.fit.closures import Surroundings
+from qnd.fit import checksums
+from qnd.fit.closures import ClosureVariables
+from qnd.fit.resume import callback_state
+from qnd.fit.trackers import leader_only
+from qnd.fit.workdir.overlay import is_within
 from qnd.process import logs
 
 _TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end", "on_test_end")
@@ -31,24 +34,35 @@ def verbosity(asked: Any) -> Any:
 
 
 class Callbacks:
-    def __init__(self, given: Any, verbose: Any, *, leads: bool) -> None:
+    def __init__(self, given: Any, verbose: Any, *, is_leader: bool, root: str) -> None:
         if isinstance(given, keras.callbacks.CallbackList):
             given = given.callbacks
         wanted = keras.tree.flatten(given) if given else []
-        if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in wanted):
-            logs.say_once("leaving out BackupAndRestore: qnd saves and resumes fit by itself")
-        kept = [
-            each
-            for each in wanted
-            if not isinstance(each, keras.callbacks.BackupAndRestore)
-            and (leads or not services.only_reports(each))
-        ]
+        for each in wanted:
+            if isinstance(each, keras.callbacks.BackupAndRestore):
+                _keep_backup_within(root, each)
+        kept = [each for each in wanted if is_leader or not leader_only.only_reports(each)]
         self.verbose = verbosity(verbose)
         self.all = keras.callbacks.CallbackList(kept, add_history=True, add_progbar=bool(verbose))
-        steering = [each for each in kept if not services.only_reports(each)]
+        steering = [
+            each
+            for each in kept
+            if not leader_only.only_reports(each)
+            and type(each) is not keras.callbacks.BackupAndRestore
+        ]
         self.may_steer_batches = any(_has_any(each, _BATCH_HOOKS) for each in steering)
         self.hears_validation = any(_has_any(each, _TEST_HOOKS) for each in steering)
+        self.hears_the_end = any(_has_any(each, ("on_train_end",)) for each in steering)
         self._settings: dict[str, dict[str, Any]] | None = None
+
+    def texts(self) -> dict[str, str]:
+        """Their attributes that may be paths."""
+        return {
+            f"{key}.{name}": os.fsdecode(value)
+            for key, each in self._by_key()
+            for name, value in (each if isinstance(each, ClosureVariables) else vars(each).items())
+            if isinstance(value, str | os.PathLike)
+        }
 
     def note_settings(self) -> None:
         """Call before and after `on_train_begin`. What stays as it was then is the script's."""
@@ -76,7 +90,7 @@ class Callbacks:
     def load(self, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         for key, callback in self._by_key():
             for name, value in saved.get(key, {}).items():
-                plain.assign(callback, name, plain.decode(value, arrays))
+                callback_state.assign(callback, name, callback_state.decode(value, arrays))
             if isinstance(callback, keras.callbacks.CSVLogger) and callback.keys:
                 callback.append_header = False
         for file in self._open_files():  # What it had written is back.
@@ -92,13 +106,13 @@ class Callbacks:
                 yield f"{kind} {seen[kind]}", callback
                 owners = [callback, *type(callback).__mro__]
                 functions = [each for owner in owners for each in vars(owner).values()]
-                yield f"around {kind} {seen[kind]}", Surroundings(functions)
+                yield f"around {kind} {seen[kind]}", ClosureVariables(functions)
 
     def _attributes(self, arrays: MutableMapping[str, Any]) -> dict[str, dict[str, Any]]:
         found: dict[str, dict[str, Any]] = {}
         for key, callback in self._by_key():
             found[key] = {}
-            is_around = isinstance(callback, Surroundings)
+            is_around = isinstance(callback, ClosureVariables)
             for name, value in callback if is_around else vars(callback).items():
                 # A file or a writer that is not open yet, or no longer, is no state.
                 is_absent = value is None and name in ("csv_file", "writer")
@@ -106,14 +120,24 @@ class Callbacks:
                     is_around and isinstance(value, np.ndarray) and value.nbytes > _LARGEST_AROUND
                 )
                 if not (name in _GIVEN or is_absent or is_data or value is self.all.model):
-                    with suppress(plain.NotPlainError, RecursionError):
-                        found[key][name] = plain.encode_attribute(value, arrays)
+                    with suppress(callback_state.NotSerializableError, RecursionError):
+                        found[key][name] = callback_state.encode_attribute(value, arrays)
         return found
 
     def _open_files(self) -> list[Any]:
         values = (value for each in self.all.callbacks for value in vars(each).values())
         files = (value for value in values if isinstance(value, io.IOBase) and not value.closed)
         return [file for file in files if file.writable() and file.seekable()]
+
+
+def _keep_backup_within(root: str, backup: Any) -> None:
+    """Elsewhere all tasks would write one file, and a restart would find a backup from later on."""
+    folder = str(backup.backup_dir)
+    if "://" in folder or not is_within(os.path.realpath(folder), root):
+        name = f"backup-{checksums.of_value(folder):x}"
+        logs.say_once(f"BackupAndRestore uses {name} in the working directory, and not {folder}")
+        options = backup.save_freq, backup.double_checkpoint, backup.delete_checkpoint
+        keras.callbacks.BackupAndRestore.__init__(backup, os.path.join(root, name), *options)
 
 
 def _has_any(callback: Any, hooks: tuple[str, ...]) -> bool:

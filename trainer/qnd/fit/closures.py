@@ -10,14 +10,16 @@ from typing import Any
 _LIBRARIES = ("keras", "tensorflow", "qnd")
 
 
-class Surroundings:
+class ClosureVariables:
     """Has an attribute for each global and enclosing variable that the functions name."""
 
-    def __init__(self, functions: list[Any]) -> None:
+    def __init__(self, functions: list[Any], *, of_libraries: bool = False) -> None:
+        """A library's function may enclose one of the script's. Its globals never count."""
         places: dict[str, Any] = {}
-        for function in filter(_is_the_scripts, functions):
+        for function in functions if of_libraries else filter(_is_the_scripts, functions):
             code = function.__code__
-            places |= dict.fromkeys(_globals_in(code), function.__globals__)
+            if _is_the_scripts(function):
+                places |= dict.fromkeys(_globals_in(code), function.__globals__)
             places |= zip(code.co_freevars, function.__closure__ or (), strict=True)
         object.__setattr__(self, "_places", places)
 

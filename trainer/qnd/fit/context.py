@@ -3,26 +3,59 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from qnd.fit.feeding import Feeder
-from qnd.fit.ledger import Ledger
-from qnd.fit.reporting import Reporter
-from qnd.fit.settings import Settings
-from qnd.fit.team import Team
-from qnd.fit.workspace import Workspace
+import tensorflow as tf
+
+from qnd.adapter import tf_datasets
+from qnd.fit.calls.splitter import Splitter
+from qnd.fit.reader import Reader
+from qnd.fit.reporting import Reporter, StepCount
+from qnd.fit.resume.checkpoint import Checkpointer
+from qnd.fit.resume.shuffles import Shuffles
+from qnd.fit.settings import FitSettings
+from qnd.fit.workdir.workspace import Workspace
+from qnd.fit.worker_group import WorkerGroup
 
 
 @dataclass(kw_only=True)
-class Context:
-    team: Team
-    settings: Settings
+class FitContext:
+    group: WorkerGroup
+    splitter: Splitter
+    settings: FitSettings
     workspace: Workspace
     # A digest of the script and its arguments.
     script: str
     # These two are the leader's.
-    ledger: Ledger | None
+    checkpointer: Checkpointer | None
     reporter: Reporter | None
     calls: int = 0
-    # Counts the steps of all calls.
-    step: int = 0
-    # Of calls that were only replayed: input that goes on from epoch to epoch, and its feeder.
-    unread: list[tuple[Any, Feeder]] = field(default_factory=list)
+    # How many of them have raised an error, which the script may have caught.
+    failures: int = 0
+    steps: StepCount
+    # Names the training that the calls so far have done. A save counts only after the same.
+    lineage: str = ""
+    # Whether one of them has gone on from its save, and so past what later saves came from.
+    has_gone_on: bool = False
+    shuffles: Shuffles = field(default_factory=Shuffles)
+    # Of calls that were only replayed: input that goes on from epoch to epoch, and its reader.
+    unread: list[tuple[Any, Reader]] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.steps.value
+
+    def catch_up(self, data: Any) -> None:
+        """Before an input is read: it must go on from where the replayed calls had left it."""
+        sources = _sources(data) if self.unread else set()
+        for pair in [each for each in self.unread if sources & _sources(each[0])]:
+            self.unread = [each for each in self.unread if each is not pair]
+            pair[1].use_up()
+
+    @property
+    def call_name(self) -> str:
+        """An error need not come again after a restart, and then other calls get these numbers."""
+        return f"{self.calls}-after-{self.failures}" if self.failures else str(self.calls)
+
+
+def _sources(data: Any) -> set[int]:
+    behind = tf_datasets.datasets_behind(data) if isinstance(data, tf.data.Dataset) else [data]
+    return set(map(id, behind))

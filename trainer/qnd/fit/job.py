@@ -1,123 +1,150 @@
 """Sets a task up around the script, and has Keras' `fit` go through qnd."""
 
 import functools
-import inspect
-import itertools
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
-import keras
-import numpy as np
-
-from qnd.cluster import roll_call
-from qnd.cluster.tasks import Cluster
+from qnd.adapter import keras_models, keras_seeds, tf_datasets
+from qnd.contracts.cluster import Cluster
 from qnd.contracts.config import RunConfig
-from qnd.fit import refusals, services, shares
-from qnd.fit.call import Call
+from qnd.distributed import rendezvous
+from qnd.fit import ending, keras_functions, sharding, unsupported
 from qnd.fit.callbacks import verbosity
-from qnd.fit.context import Context
-from qnd.fit.ledger import Ledger
-from qnd.fit.reporting import Reporter
-from qnd.fit.settings import Settings
-from qnd.fit.team import Moment, Team
-from qnd.fit.workspace import Workspace
-from qnd.process import host_link, logs
-from qnd.process.errors import QndError
-from qnd.runtime import internals, seeding, startup
-from qnd.storage import origin, output_folder
+from qnd.fit.calls.own_loop import OwnLoop
+from qnd.fit.calls.splitter import Splitter
+from qnd.fit.context import FitContext
+from qnd.fit.fit_call import FitCall
+from qnd.fit.parent import Handover
+from qnd.fit.reporting import Reporter, StepCount
+from qnd.fit.resume import data_digest, loop_saves
+from qnd.fit.resume.checkpoint import Checkpointer
+from qnd.fit.script import Script
+from qnd.fit.settings import FitSettings
+from qnd.fit.trackers import leader_only
+from qnd.fit.workdir import dataset_caches, write_hooks
+from qnd.fit.workdir.outside import OutsideWrites
+from qnd.fit.workdir.workspace import Workspace
+from qnd.fit.worker_group import SyncPoint, WorkerGroup
+from qnd.process import logs, signals
+from qnd.runtime import seeding, startup
+from qnd.storage import background
+
+# A follower's failure stops the leader, which may be writing files on its way to the same error.
+_LEADERS_SECONDS = 20
+_lasting = ExitStack()
 
 
 @contextmanager
 def running(
-    cluster: Cluster, settings: Settings, script: str, words: Sequence[str]
+    cluster: Cluster, settings: FitSettings, script: Script, handover: Handover
 ) -> Iterator[Workspace]:
-    """For the block that runs the script. `script` is its digest, and `words` its command."""
-    config = RunConfig(model_dir=settings.output_dir, cluster=cluster)
-    refusals.check_keras()
-    with ExitStack() as stack:
-        workspace = Workspace(settings.output_dir if cluster.is_leader else None)
-        ledger = reporter = None
-        if cluster.is_leader:
-            stack.enter_context(output_folder.claimed(settings.output_dir))
-            origin.record(settings.output_dir, cluster, words)
-            services.report_as_the_leader(settings.output_dir)
-            ledger = Ledger(settings, workspace)
-            reporter = stack.enter_context(closing(Reporter(config)))
-        else:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=host_link.scratch()))
-            services.leave_reporting_to_the_leader(scratch)
-        seed = ledger.seed() if ledger else 0
-        if len(cluster.trainers) > 1:
-            seed = roll_call.meet(cluster, seed)
-        startup.prepare(config)
-        team = Team(cluster)
-        shares.place = team.rank, team.size
-        context = Context(
-            team=team,
-            settings=settings,
-            workspace=workspace,
-            script=script,
-            ledger=ledger,
-            reporter=reporter,
-        )
-        patches = _Patches(context)
-        for manager in (
-            workspace.entered(),
-            refusals.watching(team),
-            _one_seed(seed),
-            *patches.managers(),
-        ):
-            stack.enter_context(manager)
-        try:
-            yield workspace
-            if patches.failure:  # The script has caught it, but cannot have had its fit.
-                raise patches.failure
-        finally:
-            sys.stdout.flush()
-            if ledger:
-                workspace.publish()
-        if ledger and reporter:
-            ledger.prune()
-            ledger.sum_up()
-            _sum_up(context, reporter)
-        team.confer(Moment.END)
-
-
-def _sum_up(context: Context, reporter: Reporter) -> None:
-    if context.calls and reporter.progress.checkpoint != context.step:
-        reporter.progress.print()
-    elif not context.calls:
-        times = f"{context.team.size} times, once in each task" if context.team.size > 1 else "once"
-        logs.warn(
-            f"the script never called a Keras model's fit, so nothing was shared or saved: "
-            f"it only ran {times}"
-        )
-
-
-@contextmanager
-def _one_seed(seed: int) -> Iterator[None]:
-    """So that a script that sets none has the same data in every task, and after a restart."""
+    """For the block that runs the script. What it sets up lasts, for the script's exit handlers."""
+    signals.handle(lambda number: ending.end(signals.Stopped(number)))
+    unsupported.check_keras()
+    context, own_loop, seed = _join(cluster, settings, script, handover)
+    workspace, checkpointer, reporter = context.workspace, context.checkpointer, context.reporter
+    workspace.enter()
+    if checkpointer:
+        write_hooks.tell_of_opens(checkpointer.reads.note)
+        if checkpointer.run.has_run_before:
+            dataset_caches.remove_stale_locks()
+    else:
+        _divert_outside_writes(OutsideWrites(workspace.root, handover.scratch, cluster))
+    for patch in (
+        unsupported.watching(context.group),
+        keras_seeds.seeding_generators(seed),
+        tf_datasets.before_iterating(context.catch_up),
+        *context.shuffles.patches(),
+        *_ModelMethods(context).managers(),
+        *context.splitter.patches(),
+    ):
+        _lasting.enter_context(patch)
+    # So that a script that sets none has the same data in every task, and after a restart.
     seeding.seed_training(seed)
-    original, numbers = np.random.default_rng, itertools.count()
 
-    @functools.wraps(original)
-    def default_rng(given: Any = None, **named: Any) -> Any:
-        given = named.get("seed", given)
-        return original([seed, next(numbers)] if given is None else given)
+    def wind_up() -> None:
+        if checkpointer and reporter:
+            own_loop.save()
+            checkpointer.schedule.wait()
+            background.wait()
+            reporter.close()
 
-    with mock.patch.object(np.random, "default_rng", default_rng):
-        yield
+    ending.before(wind_up)
+    try:
+        yield workspace
+    except (Exception, SystemExit):
+        wind_up()
+        context.group.meeting.outlast_the_leader(_LEADERS_SECONDS)
+        raise
+    ending.honour_stop()
+    if checkpointer and reporter:
+        own_loop.save()
+        checkpointer.finish()
+        reporter.close()
+        _sum_up(context, reporter, has_a_loop=own_loop.has_steps)
+    context.group.all_gather(SyncPoint.END)
 
 
-class _Patches:
-    def __init__(self, context: Context) -> None:
+def _divert_outside_writes(outside: OutsideWrites) -> None:
+    def await_files(dataset: Any) -> None:
+        outside.await_files(lambda: data_digest.files_named_by(dataset))
+
+    outside.divert()
+    _lasting.enter_context(tf_datasets.before_iterating(await_files))
+
+
+def _join(
+    cluster: Cluster, settings: FitSettings, script: Script, handover: Handover
+) -> tuple[FitContext, OwnLoop, int]:
+    """Once all tasks are there. The number is the job's seed."""
+    config = RunConfig(model_dir=settings.output_dir, cluster=cluster)
+    workspace, journal, steps = handover.workspace, handover.scratch / "journal", StepCount()
+    checkpointer = reporter = keeper = None
+    seed, links = 0, list[Any]()
+    if run := handover.run:
+        leader_only.report_as_the_leader(settings.output_dir)
+        checkpointer, reporter = Checkpointer(settings, workspace, run), Reporter(config)
+        seed, keeper = run.seed(), loop_saves.LoopSaves(checkpointer, reporter, steps)
+        loop_saves.fetch(journal, workspace.blobs, run.loop)
+    else:
+        leader_only.leave_reporting_to_the_leader(str(handover.scratch / "reports"))
+    if len(cluster.trainers) > 1:
+        seed, links = rendezvous.barrier(cluster, seed)
+        loop_saves.share(journal, links, cluster.task, is_leader=cluster.is_leader)
+    startup.prepare(config)
+    group, own_loop = WorkerGroup(cluster, links), OwnLoop(journal.open("r+b"), keeper)
+    sharding.rank_and_size = group.rank, group.size
+    context = FitContext(
+        group=group,
+        splitter=Splitter(group, own_loop),
+        settings=settings,
+        workspace=workspace,
+        script=script.digest(),
+        checkpointer=checkpointer,
+        reporter=reporter,
+        steps=steps,
+    )
+    return context, own_loop, seed
+
+
+def _sum_up(context: FitContext, reporter: Reporter, *, has_a_loop: bool) -> None:
+    if context.calls or has_a_loop:
+        if reporter.progress.checkpoint != context.step:
+            reporter.progress.print()
+    elif not context.splitter.has_shared and context.group.size > 1:
+        logs.warn(
+            "the script never called a Keras model's fit, and made no other call that was worth "
+            f"splitting: it only ran {context.group.size} times, once in each task"
+        )
+    else:
+        logs.say("the script never called a Keras model's fit, so a restart runs all of it again")
+
+
+class _ModelMethods:
+    def __init__(self, context: FitContext) -> None:
         self._context = context
-        self._call: Call | None = None
-        self.failure: QndError | None = None
+        self._call: FitCall | None = None
 
     def managers(self) -> Iterator[Any]:
         for name, replacement in (
@@ -125,44 +152,37 @@ class _Patches:
             ("evaluate", self._evaluate),
             ("predict", self._predict),
         ):
-            original = getattr(keras.Model, name)
-            yield mock.patch.object(keras.Model, name, _method(original, replacement))
+            yield keras_models.calling(name, replacement)
 
     def _fit(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
         # One inside another's callback is each task's own affair.
         if self._call or not model.compiled:
             return original(model, **arguments)
+        context = self._context
+        ending.honour_stop()
         try:
-            refusals.check_model(model, self._context.team)
-            with self._context.team.reporting_lost_peers():
-                self._call = Call(self._context, model, arguments)
+            with (
+                ending.on_failure(),
+                context.group.reporting_lost_peers(),
+                context.splitter.in_fit(),
+            ):
+                unsupported.check_model(model, context.group)
+                self._call = FitCall(context, model, arguments)
                 return self._call.run(original)
-        except QndError as error:
-            self.failure = error
+        except Exception:
+            context.failures += 1
             raise
         finally:
             self._call = None
 
     def _evaluate(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
         arguments |= arguments.pop("kwargs")
-        if self._call and self._call.model is model and internals.is_validation(arguments):
+        if self._call and self._call.model is model and keras_models.is_validation(arguments):
             return self._call.validate(functools.partial(original, model, **arguments))
-        return self._predict(original, model, arguments)
+        with keras_functions.evaluating_by_batches(model, self._context.splitter.tracer):
+            return self._predict(original, model, arguments)
 
     def _predict(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
-        """Each task does all of it by itself, so a script may do it in only one."""
-        if self._context.team.size > 1 and shares.is_own_share(arguments["x"]):
+        if self._context.group.size > 1 and sharding.is_own_share(arguments["x"]):
             logs.warn("outside fit, an own_share is only this task's part of the data")
         return original(model, **arguments | {"verbose": verbosity(arguments["verbose"])})
-
-
-def _method(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def method(*positional: Any, **named: Any) -> Any:
-        bound = signature.bind(*positional, **named)
-        bound.apply_defaults()
-        return replacement(original, bound.arguments.pop("self"), dict(bound.arguments))
-
-    return method

@@ -6,11 +6,13 @@ from typing import Any
 
 import keras
 
-from qnd.engines.keras import models, tables
+from qnd.adapter import keras_models
 from qnd.fit.settings import LAZY_UPDATES
+from qnd.keras_model import building
+from qnd.keras_model.embeddings import sparse_updates
 from qnd.process import logs
 from qnd.process.errors import UserError
-from qnd.runtime import internals, large_tables
+from qnd.runtime import large_tables
 
 
 class LargeEmbeddings:
@@ -19,10 +21,10 @@ class LargeEmbeddings:
         # By their settings, since they may not be built yet.
         self._has_any = any(
             each.input_dim * each.output_dim * 4 >= large_tables.LARGE_BYTES
-            for each in internals.layers_of(model)
+            for each in keras_models.layers_of(model)
             if isinstance(each, keras.layers.Embedding)
         )
-        self._has_strategy = models.has_strategy(model)
+        self._has_strategy = building.has_strategy(model)
         if is_lazy and (self._has_strategy or model.run_eagerly):
             raise UserError(
                 f"{LAZY_UPDATES} works neither with run_eagerly nor in a strategy: drop one of them"
@@ -35,15 +37,18 @@ class LargeEmbeddings:
             self._model.jit_compile, self._model.train_function = False, None
 
     @contextmanager
-    def by_rows(self) -> Iterator[None]:
-        """For a block that may trace a step."""
+    def _by_rows(self) -> Iterator[None]:
         remarks: dict[str, str] = {}
-        with tables.by_rows(remarks, is_lazy=self._is_lazy, flag=f"{LAZY_UPDATES}=1"):
+        with sparse_updates.by_rows(remarks, is_lazy=self._is_lazy, flag=f"{LAZY_UPDATES}=1"):
             yield
         for remark in remarks.values() if self._says else ():
             logs.say_once(remark)
 
-    def by_rows_if_of_use(self) -> AbstractContextManager[None]:
+    def are_by_rows(self, *, is_shared: bool) -> bool:
+        """A step that is shared does not run under XLA, even where Keras has traced it for that."""
+        is_possible = not self._has_strategy and (is_shared or not self._model.jit_compile)
+        return is_possible and (self._has_any or self._is_lazy)
+
+    def by_rows(self, *, is_shared: bool) -> AbstractContextManager[None]:
         """For each call of Keras' own function, any of which may trace."""
-        is_possible = not (self._has_strategy or self._model.jit_compile)
-        return self.by_rows() if is_possible and (self._has_any or self._is_lazy) else nullcontext()
+        return self._by_rows() if self.are_by_rows(is_shared=is_shared) else nullcontext()

@@ -1,29 +1,37 @@
 """The leader's progress lines, curves and validation metrics, over all calls of `fit`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps, Waits
-from qnd.process import exits, logs
 from qnd.storage import paths
 from qnd.storage.summaries import Summaries
 from qnd.training import actions
-from qnd.training.metrics import as_scalars
-from qnd.training.progress import Progress
-from qnd_api.progress import EvaluationLine
+from qnd.training.metrics import as_scalars, report
+from qnd.training.progress import ProgressTracker
+
+
+@dataclass
+class StepCount:
+    """Of all calls of `fit`, and of the script's own loop."""
+
+    value: int = 0
 
 
 class Reporter:
     def __init__(self, config: RunConfig) -> None:
         self._config = config
-        self.progress = Progress(step=0, steps=None, resumed_from=None, config=config)
+        self.progress = ProgressTracker(step=0, steps=None, resumed_from=None, config=config)
         self._curves: actions.Summarize | None = None
         self._validation_curves: Summaries | None = None
 
     def resumed(self, step: int, loss: float | None) -> None:
         shares = self.progress.shares
-        self.progress = Progress(step=step, steps=None, resumed_from=step, config=self._config)
+        self.progress = ProgressTracker(
+            step=step, steps=None, resumed_from=step, config=self._config
+        )
         self.progress.shares = shares
         self.progress.loss = loss
 
@@ -48,14 +56,11 @@ class Reporter:
 
     def validated(self, step: int, results: Mapping[str, Any], *, is_new: bool = True) -> None:
         metrics = as_scalars(results)
-        exits.record(metrics=metrics, metrics_step=step)
-        logs.line(EvaluationLine(step=step, metrics=metrics))
+        report(step, metrics)
         if is_new:
             folder = paths.eval_dir(str(self._config.model_dir), None)
-            curves = self._validation_curves = self._validation_curves or Summaries(folder)
-            curves.forget_from(step)
-            curves.write(step, metrics)
-            curves.flush()
+            self._validation_curves = self._validation_curves or Summaries(folder)
+            self._validation_curves.replace(step, metrics)
 
     def flush(self) -> None:
         if self._curves:

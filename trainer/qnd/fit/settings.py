@@ -13,16 +13,18 @@ LAZY_UPDATES = "QND_LAZY_UPDATES"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class FitSettings:
     output_dir: str
     # The least time between two saves of a `fit` that goes on.
     save_secs: float | None
     stall_secs: float
     shows_all_output: bool
     lazy_updates: bool
+    # Whether it may go on from a run that has finished, or whose script has changed since.
+    resumes: bool
 
     @classmethod
-    def from_environment(cls) -> "Settings":
+    def from_environment(cls) -> "FitSettings":
         folder = os.environ.get(variables.OUTPUT_DIR) or "output"
         is_url = paths.check_scheme(folder, variables.OUTPUT_DIR)
         stall_secs = _seconds(STALL_SECS)
@@ -32,6 +34,7 @@ class Settings:
             stall_secs=DEFAULT_STALL_SECS if stall_secs is None else stall_secs,
             shows_all_output=_is_on(ALL_OUTPUT),
             lazy_updates=_is_on(LAZY_UPDATES),
+            resumes=_is_on(variables.RESUME),
         )
 
 

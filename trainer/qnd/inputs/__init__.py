@@ -6,7 +6,7 @@ The functions here make input functions for data in memory, as `tf.estimator.inp
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from qnd.inputs.calling import SourceFn
+from qnd.inputs.source_fn import SourceFn
 from qnd.process.arguments import refusing_unknown
 from qnd.process.errors import UserError
 
@@ -24,11 +24,8 @@ def numpy_input_fn(
     num_threads: int = 1,
 ) -> SourceFn:
     """`x` and `y` are arrays, frames or dicts of arrays. `num_epochs=None` repeats for ever."""
-    if (
-        hasattr(x, "index")
-        and hasattr(getattr(y, "index", None), "equals")
-        and not y.index.equals(x.index)
-    ):
+    are_frames = hasattr(x, "index") and hasattr(getattr(y, "index", None), "equals")
+    if are_frames and not y.index.equals(x.index):
         raise UserError("x and y have different indexes, so their rows do not belong together")
     data = x if y is None else (x, y)
     return _source(lambda: data, batch_size, num_epochs, shuffle, queue_capacity, num_threads)

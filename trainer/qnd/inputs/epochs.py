@@ -1,6 +1,6 @@
-"""One reader's elements, epoch after epoch, from its place in the data on.
+"""One reader's elements, epoch after epoch, from its position in the data on.
 
-Each comes with the mark that the reader has reached once it has shown it.
+Each comes with the offset that the reader has reached once it has shown it.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from qnd.contracts.place import EPOCH, Division, Place
+from qnd.contracts.data_position import EPOCH, DataPosition, Partitioning
 from qnd.inputs.source import Source
 from qnd.inputs.tuning import unconverted
 from qnd.process import logs
@@ -17,123 +17,123 @@ from qnd.process import logs
 Dataset = tf.data.Dataset
 # From a share's number, an epoch and a seed, all tensors, to its elements in that epoch's order.
 # With None for a seed, the order does not matter.
-Share = Callable[[Any, Any, Any], Any]
+ShardFn = Callable[[Any, Any, Any], Any]
 
 # Input that repeats by itself never leaves its first epoch. Past this, skipping takes too long.
 _MAX_SKIPPED_ROWS, _MAX_SKIPPED_BATCHES = 1_000_000, 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    place: Place
+class ReaderState:
+    position: DataPosition
     # Numbers, or tensors where one function is traced for all readers.
     reader: Any
-    mark: Any
+    offset: Any
 
     @classmethod
-    def of(cls, place: Place, reader: int) -> "Reading":
-        return cls(place=place, reader=reader, mark=place.marks[reader])
+    def of(cls, position: DataPosition, reader: int) -> "ReaderState":
+        return cls(position=position, reader=reader, offset=position.offsets[reader])
 
 
-class Shares(Protocol):
+class Sharder(Protocol):
     # These are known once shares have been asked for.
     may_be_endless: bool
     shuffles_itself: bool
 
-    def among(self, readers: int, needed: set[int], *, afresh: bool = False) -> Share:
+    def among(self, readers: int, needed: set[int], *, afresh: bool = False) -> ShardFn:
         """Reading shares that are made `afresh` has no effect on any others."""
 
 
 def shuffled(dataset: Any, capacity: Any, seed: Any) -> Any:
-    """Inside a `Share`: an order that depends on the seed alone."""
+    """Inside a `ShardFn`: an order that depends on the seed alone."""
     tf.compat.v1.get_default_graph().seed = 1  # Only that of the function being traced.
     return dataset.shuffle(capacity, seed, reshuffle_each_iteration=False)
 
 
 class Epochs:
-    def __init__(self, source: Source, shares: Shares, reading: Reading) -> None:
-        self._source, self._shares, self._reading = source, shares, reading
-        self._place = reading.place
+    def __init__(self, source: Source, sharder: Sharder, reader_state: ReaderState) -> None:
+        self._source, self._sharder, self._reader_state = source, sharder, reader_state
+        self._position = reader_state.position
 
-    def marked(self) -> Any:
-        """A dataset of (mark, element)."""
-        *earlier, now = self._place.divisions
-        readers = len(now.marks)
-        share = self._shares.among(readers, self._needed(now))
+    def with_offsets(self) -> Any:
+        """A dataset of (offset, element)."""
+        *earlier, now = self._position.partitionings
+        readers = len(now.offsets)
+        share = self._sharder.among(readers, self._needed(now))
         self._warn_of_own_order()
-        reader, mark = _long(self._reading.reader), _long(self._reading.mark)
-        first = tf.maximum(mark // EPOCH, now.start)
-        stream = Dataset.range(first, self._place.end_epoch).flat_map(
-            unconverted(lambda epoch: self._unread(share, readers, reader, mark, epoch))
+        reader, offset = _long(self._reader_state.reader), _long(self._reader_state.offset)
+        first = tf.maximum(offset // EPOCH, now.start)
+        stream = Dataset.range(first, self._position.end_epoch).flat_map(
+            unconverted(lambda epoch: self._unread(share, readers, reader, offset, epoch))
         )
         if earlier:
-            is_due = mark < _long(now.start * EPOCH)
-            done = tf.where(is_due, mark % EPOCH, 0)
+            is_due = offset < _long(now.start * EPOCH)
+            done = tf.where(is_due, offset % EPOCH, 0)
             left = self._left_by(earlier).shard(readers, reader).skip(self._skippable(done))
-            stream = _if(is_due, left.enumerate(mark + 1)).concatenate(stream)
-        if self._place.epochs is not None:
+            stream = _if(is_due, left.enumerate(offset + 1)).concatenate(stream)
+        if self._position.epochs is not None:
             return stream
         # An empty share must end the stream, not spin through its epochs.
-        aside = self._shares.among(readers, self._needed(now), afresh=True)
-        glance = Dataset.from_tensors(self._share_of(reader, first, readers)).flat_map(
+        aside = self._sharder.among(readers, self._needed(now), afresh=True)
+        first_element = Dataset.from_tensors(self._share_of(reader, first, readers)).flat_map(
             unconverted(lambda number: aside(number, first, None).take(1))
         )
-        return glance.flat_map(unconverted(lambda *_: stream))
+        return first_element.flat_map(unconverted(lambda *_: stream))
 
     @property
     def first_share(self) -> int:
         """One that this reader will need."""
-        return min(self._needed(self._place.divisions[-1]))
+        return min(self._needed(self._position.partitionings[-1]))
 
     def _warn_of_own_order(self) -> None:
-        place = self._place
+        position = self._position
         is_later = (
-            max(place.marks) > (place.first_epoch + 1) * EPOCH
-            or place.divisions[0].start > place.first_epoch
+            max(position.offsets) > (position.first_epoch + 1) * EPOCH
+            or position.partitionings[0].start > position.first_epoch
         )
-        if self._shares.shuffles_itself and place.is_within_an_epoch and is_later:
+        if self._sharder.shuffles_itself and position.is_within_an_epoch and is_later:
             logs.say_once(
                 "the input function's own shuffle has lost its order, so from here an epoch may "
                 "show some rows twice and others not: leave shuffling to qnd"
             )
 
-    def _needed(self, division: Division) -> set[int]:
-        readers, reader = len(division.marks), self._reading.reader
+    def _needed(self, partitioning: Partitioning) -> set[int]:
+        readers, reader = len(partitioning.offsets), self._reader_state.reader
         if not isinstance(reader, int):
             return set(range(readers))
-        first = max(division.start, self._reading.mark // EPOCH)
-        last = max(first + 1, min(self._place.end_epoch, first + readers))
+        first = max(partitioning.start, self._reader_state.offset // EPOCH)
+        last = max(first + 1, min(self._position.end_epoch, first + readers))
         return {self._share_of(reader, epoch, readers) for epoch in range(first, last)}
 
     def _share_of(self, reader: Any, epoch: Any, readers: int) -> Any:
         return (reader + epoch) % readers if self._source.takes_turns(readers) else reader
 
-    def _unread(self, share: Share, readers: int, reader: Any, mark: Any, epoch: Any) -> Any:
-        """What a reader at this mark has yet to show of this epoch."""
+    def _unread(self, share: ShardFn, readers: int, reader: Any, offset: Any, epoch: Any) -> Any:
+        """What a reader at this offset has yet to show of this epoch."""
         number = self._share_of(reader, epoch, readers)
-        done = tf.where(tf.equal(epoch, mark // EPOCH), mark % EPOCH, 0)
-        skipped = tf.where(epoch > self._place.first_epoch, done, self._skippable(done))
-        seed = (self._place.seed % 2**31) * 1_000_003 + epoch * 4099 + number
+        done = tf.where(tf.equal(epoch, offset // EPOCH), offset % EPOCH, 0)
+        skipped = tf.where(epoch > self._position.first_epoch, done, self._skippable(done))
+        seed = (self._position.seed % 2**31) * 1_000_003 + epoch * 4099 + number
         unread = share(number, epoch, seed).skip(skipped).enumerate(epoch * EPOCH + done + 1)
-        return _if(epoch >= mark // EPOCH, unread)
+        return _if(epoch >= offset // EPOCH, unread)
 
-    def _left_by(self, divisions: list[Division]) -> Any:
+    def _left_by(self, partitionings: list[Partitioning]) -> Any:
         """What the last of these has not shown of the epochs that it had begun."""
-        *earlier, last = divisions
-        readers, marks = len(last.marks), _long(last.marks)
-        share = self._shares.among(readers, set(range(readers)), afresh=True)
+        *earlier, last = partitionings
+        readers, offsets = len(last.offsets), _long(last.offsets)
+        share = self._sharder.among(readers, set(range(readers)), afresh=True)
 
         def of_epoch(epoch: Any) -> Any:
             def of_reader(reader: Any) -> Any:
-                return self._unread(share, readers, reader, tf.gather(marks, reader), epoch)
+                return self._unread(share, readers, reader, tf.gather(offsets, reader), epoch)
 
             return Dataset.range(readers).interleave(unconverted(of_reader), cycle_length=readers)
 
         def is_unread(number: Any, _: Any) -> Any:
             reached = (last.start - 1) * EPOCH + number // readers
-            return reached >= tf.gather(marks, number % readers)
+            return reached >= tf.gather(offsets, number % readers)
 
-        first = max(last.start, min(last.marks) // EPOCH)
+        first = max(last.start, min(last.offsets) // EPOCH)
         left = Dataset.range(first, last.end).flat_map(unconverted(of_epoch))
         if earlier:
             left = (
@@ -142,10 +142,12 @@ class Epochs:
         return left.map(unconverted(lambda _, element: element))
 
     def _skippable(self, done: Any) -> Any:
-        if not self._shares.may_be_endless:
+        if not self._sharder.may_be_endless:
             return done
         limit = _MAX_SKIPPED_ROWS if self._source.batch_inputs else _MAX_SKIPPED_BATCHES
-        if max(self._place.marks) - self._place.first_epoch * EPOCH in range(limit + 1, EPOCH):
+        if max(self._position.offsets) - self._position.first_epoch * EPOCH in range(
+            limit + 1, EPOCH
+        ):
             logs.say_once("the input may have no end and is too far on to skip: it starts again")
         return tf.where(done > limit, _long(0), done)
 
@@ -159,14 +161,14 @@ def _long(value: Any) -> Any:
 
 
 def looking_ahead(batches: Any) -> Any:
-    """Mark each batch with where the next begins, so that an epoch's last batch is known."""
+    """Pair each batch with where the next begins, so that an epoch's last batch is known."""
 
-    def first(marks: Any, batch: Any) -> Any:
+    def first(offsets: Any, batch: Any) -> Any:
         # Of the two, the later: a batch that has no next keeps its own.
-        ends = marks.enumerate().map(
+        ends = offsets.enumerate().map(
             unconverted(lambda n, m: tf.where(n > 0, tf.reduce_min(m) - 1, tf.reduce_max(m)))
         )
-        mark = ends.reduce(_long(0), unconverted(tf.maximum))
-        return Dataset.zip((Dataset.from_tensors(mark), batch))
+        offset = ends.reduce(_long(0), unconverted(tf.maximum))
+        return Dataset.zip((Dataset.from_tensors(offset), batch))
 
     return batches.window(2, shift=1).flat_map(unconverted(first))

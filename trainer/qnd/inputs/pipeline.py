@@ -9,17 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.adapter import tf_datasets
 from qnd.inputs import in_memory, queues
-from qnd.inputs.epochs import Epochs, Reading
-from qnd.inputs.lifting import Lifted, NotLiftableError, lift
+from qnd.inputs.epochs import Epochs, ReaderState
 from qnd.inputs.py_datasets import PyBatches
-from qnd.inputs.shares import Records, Returned
+from qnd.inputs.queue_conversion import ConvertedReader, NotConvertibleError, convert
+from qnd.inputs.sharders import RecordSharder, ResultSharder
 from qnd.inputs.source import Source
 from qnd.inputs.tuning import unconverted
-from qnd.inputs.widening import NotWidenableError
+from qnd.inputs.vectorization import NotVectorizableError
 from qnd.process import logs
 from qnd.process.errors import UserError
-from qnd.runtime import internals
 
 _PREFETCHED_BATCHES = 4
 # Parsing many batches in one go spreads the cost of each operation, while they fit in the cache.
@@ -35,39 +35,41 @@ _ALREADY_BATCHED = (
 
 @dataclass(frozen=True)
 class Stream:
-    # Of (marks, batch). Whoever has shown a batch has reached the largest of its marks.
+    # Of (offsets, batch). Whoever has shown a batch has reached the largest of its offsets.
     dataset: Any
     # Whether it never ends and its batches all have one size.
     is_even: bool = False
     # What may be wrong, should the model not fit the batches.
     hint: str | None = None
     is_of_arrays: bool = False
+    # Whether qnd makes the batches, and so pads with zeros what differs in length.
+    is_padded: bool = False
 
     @property
     def batch_spec(self) -> Any:
         return self.dataset.element_spec[1]
 
-    def unmarked(self) -> Any:
+    def without_offsets(self) -> Any:
         return self.dataset.map(unconverted(lambda _, batch: batch))
 
 
-def build(source: Source, reading: Reading) -> Any:
+def build(source: Source, reader_state: ReaderState) -> Any:
     """A `Stream`, or one batch's tensors if the input takes real queues."""
     parameters = inspect.signature(source.function).parameters
     if source.files is None or "filenames" in parameters:
-        return _from_result(source, reading)
+        return _from_result(source, reader_state)
     if not parameters.keys() - {"mode", "batch_size"}:
         raise UserError(
             "the input function must take filename_queue or filenames; "
             "if it finds its own data, use def_run(prepare_filename_queues=False)"
         )
     try:
-        lifted = lift(source)
-    except NotLiftableError as error:
+        converted = convert(source)
+    except NotConvertibleError as error:
         reason = str(error)
     else:
-        records = Epochs(source, Records(source, lifted), reading).marked()
-        return _stream(source, _parse(source, lifted, records))
+        records = Epochs(source, RecordSharder(source, converted), reader_state).with_offsets()
+        return _stream(source, _parse(source, converted, records))
     _tell(source, f"{reason}, so it runs on queues, which is slower than tf.data")
     return queues.read(source)
 
@@ -78,54 +80,57 @@ def _tell(source: Source, what: str) -> None:
 
 
 def _stream(source: Source, dataset: Any, hint: str | None = None) -> Stream:
-    return Stream(dataset, is_even=source.batch_inputs and source.epochs is None, hint=hint)
+    is_even = source.batch_inputs and source.epochs is None
+    return Stream(dataset, is_even=is_even, hint=hint, is_padded=source.batch_inputs)
 
 
-def _from_result(source: Source, reading: Reading) -> Any:
+def _from_result(source: Source, reader_state: ReaderState) -> Any:
     # Tasks that have different data must not agree on an order for it.
-    shares = Returned(source, reading.place.seed + source.shard * source.shares_itself)
-    epochs = Epochs(source, shares, reading)
-    result = shares.result(epochs.first_share, len(reading.place.marks))
+    sharder = ResultSharder(
+        source, reader_state.position.seed + source.shard * source.shares_itself
+    )
+    epochs = Epochs(source, sharder, reader_state)
+    result = sharder.result(epochs.first_share, len(reader_state.position.offsets))
     if isinstance(result, tf.data.Dataset):
-        return _from_dataset(source, epochs.marked(), result)
+        return _from_dataset(source, epochs.with_offsets(), result)
     if isinstance(result, PyBatches):
         source = dataclasses.replace(source, batch_inputs=False, threads=1)
     elif not isinstance(result, in_memory.Arrays):
         return result if source.is_plain else queues.batch(source, result)
-    rows = epochs.marked()
+    rows = epochs.with_offsets()
     rows = rows.batch(source.batch_size) if source.batch_inputs else rows
-    take = type(result).taker(shares.results)
-    batches = _map(source, rows, lambda marks, rows: (marks, take(rows)))
+    take = type(result).taker(sharder.results)
+    batches = _map(source, rows, lambda offsets, rows: (offsets, take(rows)))
     stream = _stream(source, batches.prefetch(_PREFETCHED_BATCHES))
     return dataclasses.replace(stream, is_of_arrays=isinstance(result, in_memory.Arrays))
 
 
 def _from_dataset(source: Source, elements: Any, users: Any) -> Stream:
     stages = itertools.dropwhile(
-        lambda stage: any(kind in stage for kind in _KEEPS_BATCHES), internals.stages_of(users)
+        lambda stage: any(kind in stage for kind in _KEEPS_BATCHES), tf_datasets.stages_of(users)
     )
     hint = _ALREADY_BATCHED if source.batch_inputs and "Batch" in next(stages, "") else None
     if hint and source.is_training:
         logs.warn(hint)
-    batches = _batches(source, elements).with_options(internals.options_of(users))
+    batches = _batches(source, elements).with_options(tf_datasets.options_of(users))
     return _stream(source, batches, hint)
 
 
-def _parse(source: Source, lifted: Lifted, records: Any) -> Any:
+def _parse(source: Source, converted: ConvertedReader, records: Any) -> Any:
     try:
         if not source.batch_inputs:
-            raise NotWidenableError("makes its own batches")
-        parse_batch = lifted.batch_parser()
-    except NotWidenableError as error:
+            raise NotVectorizableError("makes its own batches")
+        parse_batch = converted.batch_parser()
+    except NotVectorizableError as error:
         _tell(source, f"{error}, so it runs on each record by itself")
-        parse = lifted.parser()
-        return _batches(source, _map(source, records, lambda mark, x: (mark, parse(x))))
+        parse = converted.parser()
+        return _batches(source, _map(source, records, lambda offset, x: (offset, parse(x))))
     _tell(source, "runs on whole batches")
-    example_bytes = sum(t.shape.num_elements() * t.dtype.size for t in lifted.outputs)
+    example_bytes = sum(t.shape.num_elements() * t.dtype.size for t in converted.outputs)
     at_once = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // max(example_bytes, 1))
     size = source.batch_size
     chunks = records.batch(size * max(1, at_once // size))
-    parsed = _map(source, chunks, lambda marks, chunk: (marks, parse_batch(chunk)))
+    parsed = _map(source, chunks, lambda offsets, chunk: (offsets, parse_batch(chunk)))
     # An endless input has no remainder. Saying so fixes the shapes, which makes each step cheaper.
     return parsed.prefetch(1).rebatch(size, drop_remainder=source.epochs is None)
 

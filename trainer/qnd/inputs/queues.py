@@ -1,11 +1,11 @@
-"""Real queues, for the input functions that cannot be lifted onto `tf.data`."""
+"""Real queues, for the input functions that cannot be converted to `tf.data`."""
 
 import os
 from typing import Any
 
 import tensorflow as tf
 
-from qnd.inputs import fetching
+from qnd.inputs import remote_files
 from qnd.inputs.source import Source
 from qnd.process.errors import UserError
 
@@ -22,7 +22,7 @@ def read(source: Source) -> Any:
         capacity=source.filename_capacity,
     )
     if source.is_stored:
-        path = fetching.queued_path_of(filename_queue.dequeue())
+        path = remote_files.queued_path_of(filename_queue.dequeue())
         filename_queue = tf.queue.FIFOQueue(1, [tf.string], shapes=[()])
         v1.train.add_queue_runner(
             v1.train.QueueRunner(filename_queue, [filename_queue.enqueue(path)])

@@ -1,6 +1,7 @@
 """A user's input function with all that it needs to become an Estimator's `input_fn`."""
 
 import functools
+import glob
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class Source:
     filename_capacity: int = 32
     threads: int = 1
     seed: int | None = None
-    # This task's place among those that share the data.
+    # This task's index among those that share the data.
     shard: int = 0
     shards: int = 1
     # An Estimator's own `input_fn`, which batches and may repeat by itself.
@@ -79,10 +80,15 @@ class Source:
     def call(self, *positional: Any, **named: Any) -> Any:
         named |= asked_for(self.function, mode=self.mode, batch_size=self.batch_size)
         if self.is_stored and "filenames" in named:
-            from qnd.inputs import fetching
+            from qnd.inputs import remote_files
 
             files = named.pop("filenames")
-            returned = fetching.call(functools.partial(self.function, **named), files)
+            returned = remote_files.call(functools.partial(self.function, **named), files)
+        elif any(map(glob.has_magic, named.get("filenames") or ())):
+            from qnd.inputs import listing
+
+            with listing.as_they_are(set(named["filenames"])):
+                returned = self.function(*positional, **named)
         else:
             returned = self.function(*positional, **named)
         # tf.data would stack a list into one tensor.

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.runtime import internals
+from qnd.adapter import tf_datasets
 
 
 def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +20,7 @@ def tuned(dataset: Any) -> Any:
     Its thread can miss the news that its iterator is being destroyed, and then holds up the
     task's exit for up to a minute. Without it, AUTOTUNE means as many calls as there are threads.
     """
-    if internals.options_of(dataset).autotune.enabled is not None:
+    if tf_datasets.options_of(dataset).autotune.enabled is not None:
         return dataset
     options = tf.data.Options()
     options.autotune.enabled = False

@@ -6,8 +6,16 @@ from typing import Any
 from qnd_api import exit_codes
 
 
+class ScriptError(Exception):
+    """An error of the script's own, whose message says all. Its files count as after any other."""
+
+
 class QndError(Exception):
     exit_code = exit_codes.FAILURE
+
+    @property
+    def is_transient(self) -> bool:
+        return self.exit_code == exit_codes.TRANSIENT
 
 
 class UserError(QndError):
@@ -32,6 +40,9 @@ class PeerLostError(QndError):
     """Another task went away. A new attempt may well succeed."""
 
     exit_code = exit_codes.TRANSIENT
+
+    def __init__(self, task: object, peer: object = "a peer", how: str = "") -> None:
+        super().__init__(f"{task} lost {peer}{how}")
 
 
 class StalledError(QndError):

@@ -14,9 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from qnd.process import logs, notebook, signals
+from qnd.process import frameworks, logs, notebook, signals
 from qnd.process.errors import QndError
-from qnd.process.text import printable
 from qnd_api import variables
 from qnd_api.result import Result
 
@@ -37,17 +36,22 @@ def fail(error: QndError) -> NoReturn:
     line = f"qnd: error: {error}"
     if notebook.is_notebook() and threading.current_thread() is threading.main_thread():
         notebook.fail_cell(error, line)
-    logs.last_words(line)
+    logs.fatal(line)
     _write_result(str(error))
     raise SystemExit(error.exit_code) from None
 
 
-def abort(error: QndError) -> NoReturn:
-    """Fail from any thread, while the main one may be stuck where no exception reaches it."""
+def abort(cause: QndError | signals.Stopped) -> NoReturn:
+    """End from any thread, and with no exception that something could catch or hold up."""
     try:
-        fail(error)
+        fail(cause) if isinstance(cause, QndError) else _tell_of_stop(cause)
     finally:
-        os._exit(error.exit_code)
+        os._exit(cause.exit_code)
+
+
+def _tell_of_stop(stop: signals.Stopped) -> None:
+    _write_result(None)
+    logs.say(f"stopped by {stop.signal_name}")
 
 
 def skip_native_destructors() -> None:
@@ -67,12 +71,12 @@ def reported() -> Iterator[None]:
     """Run a command's body. The user's own exceptions keep their tracebacks."""
     try:
         with signals.handled_by(signals.stop_now):
+            frameworks.check()
             yield
     except QndError as error:
         fail(error)
     except signals.Stopped as stop:
-        logs.say(f"stopped by {stop.signal_name}")
-        _write_result(None)
+        _tell_of_stop(stop)
         raise
     except SystemExit as exit_:
         # Without a message, an error that `fail` wrote on the way here must stay.
@@ -121,8 +125,8 @@ def _describe(error: BaseException) -> str:
 
 
 def _write_result(error: str | None) -> None:
-    metrics = {printable(name): value for name, value in _result.metrics.items()}
-    record(error=error and printable(error), metrics=metrics)
+    metrics = {logs.printable(name): value for name, value in _result.metrics.items()}
+    record(error=error and logs.printable(error), metrics=metrics)
     if path := os.environ.get(variables.RESULT_FILE):
         try:
             Path(path).write_text(_result.encode())

@@ -1,25 +1,18 @@
-"""What a task prints."""
+"""What a task prints, as text that any log, file or message can hold."""
 
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import suppress
 from typing import TextIO
-
-from qnd.process.text import printable
 
 _STDERR = 2
 _streams: list[TextIO] = []
 
 
-@contextmanager
-def printing_to(stream: TextIO) -> Iterator[None]:
-    """For a block in which the standard output goes elsewhere."""
+def print_to(stream: TextIO) -> None:
+    """For a process whose standard output goes elsewhere."""
     _streams.append(stream)
-    try:
-        yield
-    finally:
-        _streams.pop()
 
 
 def line(text: object) -> None:
@@ -41,20 +34,37 @@ def say_once(text: str) -> None:
     say(text)
 
 
-def aside(text: str) -> None:
+def say_on_stderr(text: str) -> None:
     """For a command whose standard output may be its predictions."""
     _write(sys.stderr, f"qnd: {text}")
 
 
-def last_words(text: str) -> None:
-    """They must be seen even from within `printing_to`, whose block may never end."""
+def fatal(text: str) -> None:
+    """It must be seen even after `print_to`."""
     _write(_streams[-1] if _streams else sys.stderr, text)
 
 
 def error_descriptor() -> int:
-    """Where `last_words` go, for what writes without Python."""
+    """Where `fatal` writes, for what writes without Python."""
     return _streams[-1].fileno() if _streams else _STDERR
 
 
 def warn(text: str) -> None:
-    aside(f"warning: {text}")
+    say_on_stderr(f"warning: {text}")
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    warn(text)
+
+
+def listed(names: Collection[str], most: int = 40) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + more
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    r"""A byte that was no UTF-8, as in a Latin-1 file name, becomes the four characters `\xe9`."""
+    with suppress(UnicodeEncodeError):  # A surrogate that stands for no byte.
+        text = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -13,7 +13,7 @@ _LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
 # A crash still shows. Lesser errors reach Python as exceptions anyway.
 _FATAL = "3"
 _STDERR = 2
-_SIEVE = """
+_FILTER = """
 import os, re, sys
 for line in sys.stdin.buffer:
     if not re.search(rb"before absl::InitializeLog|] oneDNN custom operations are on", line):
@@ -40,18 +40,18 @@ class _QuietImport:
         others = (finder for finder in sys.meta_path if not isinstance(finder, _QuietImport))
         spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if spec and spec.loader:
-            spec.loader.exec_module = sieving_stderr()(spec.loader.exec_module)
+            spec.loader.exec_module = filtering_stderr()(spec.loader.exec_module)
         return spec
 
 
 @contextmanager
-def sieving_stderr() -> Iterator[None]:
+def filtering_stderr() -> Iterator[None]:
     # A process of its own, so that the last words of a library that aborts are still passed on.
-    sieve = subprocess.Popen([sys.executable, "-ISc", _SIEVE], stdin=subprocess.PIPE)
-    assert sieve.stdin
-    with sieve:
+    child = subprocess.Popen([sys.executable, "-ISc", _FILTER], stdin=subprocess.PIPE)
+    assert child.stdin
+    with child:
         original = os.dup(_STDERR)
-        os.dup2(sieve.stdin.fileno(), _STDERR)
+        os.dup2(child.stdin.fileno(), _STDERR)
         try:
             yield
         finally:

@@ -17,7 +17,8 @@ class Stopped(SystemExit):
     """The task was told to stop. Uncaught, it ends the process with the signal's exit code."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(exit_codes.SIGNAL_BASE + number)
+        self.exit_code = exit_codes.SIGNAL_BASE + number
+        super().__init__(self.exit_code)
         self.signal_name = signal.Signals(number).name
 
 
@@ -67,6 +68,16 @@ def _in_child() -> None:
 
 _forking = threading.local()
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
+def handle(then: Callable[[int], object]) -> None:
+    """From now on, in this process and not in those that it forks."""
+
+    def handler(number: int, frame: FrameType | None) -> None:
+        then(number)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.process import host_link
-from qnd.runtime import internals
-from qnd.storage import files, pieces
+from qnd.adapter import keras_embeddings
+from qnd.process import supervisor_link
+from qnd.storage import files, tensor_slices
 
 # Below this, updating a whole table costs less than picking its rows.
 LARGE_BYTES = 4 << 20
@@ -29,7 +29,7 @@ def split_over(name: str, spec: Any, count: int) -> str:
 
 
 def updated_whole(optimizer: Any, name: str, table: Any, slots: int, way_out: str | None) -> str:
-    megabytes = pieces.bytes_of(table) * (1 + slots) / 1e6
+    megabytes = tensor_slices.bytes_of(table) * (1 + slots) / 1e6
     lazy = f"; {way_out} does that for this one too, and changes the result" if way_out else ""
     return (
         f"{type(optimizer).__name__}, as it is set, updates all {table.shape[0]:,} rows of "
@@ -67,12 +67,12 @@ class Shards:
 
     def gather(self, ids: Any) -> Any:
         flat = tf.reshape(ids, [-1])
-        own, places = zip(*self.split(flat, tf.range(tf.size(flat))), strict=True)
+        own, indices = zip(*self.split(flat, tf.range(tf.size(flat))), strict=True)
         parts = []
         for device, variable, numbers in zip(self.devices, self.variables, own, strict=True):
             with tf.device(device):
                 parts.append(tf.gather(variable, numbers))
-        return _shaped(tf.dynamic_stitch(places, parts), ids, self.spec)
+        return _shaped(tf.dynamic_stitch(indices, parts), ids, self.spec)
 
     def scatter(self, method: str, ids: Any, rows: Any) -> list[Any]:
         """By a variable's method of this name. Gives what must run, in a graph."""
@@ -97,7 +97,7 @@ class OnDisk:
     """For a task that only looks rows up. They stay in a file of its own, and not in memory."""
 
     def __init__(self, spec: Any) -> None:
-        self.spec, self._folder = spec, host_link.temporary_folder()
+        self.spec, self._folder = spec, supervisor_link.temporary_folder()
         self._path = os.path.join(self._folder.name, "rows")
         self._row_bytes = spec.shape[1:].num_elements() * spec.dtype.size
 
@@ -106,7 +106,7 @@ class OnDisk:
         return _shaped(rows, ids, self.spec)
 
     def _look_up(self, ids: Any) -> Any:
-        distinct, places = np.unique(ids, return_inverse=True)
+        distinct, indices = np.unique(ids, return_inverse=True)
         for odd in distinct[(distinct < 0) | (distinct >= self.spec.shape[0])][:1]:
             raise ValueError(f"the index {odd} is not in [0, {self.spec.shape[0]})")
         size = self._row_bytes
@@ -114,7 +114,7 @@ class OnDisk:
             rows = b"".join(os.pread(file.fileno(), size, at * size) for at in distinct.tolist())
         return np.frombuffer(rows, self.spec.dtype.as_numpy_dtype).reshape(
             len(distinct), *self.spec.shape[1:]
-        )[places]
+        )[indices]
 
     def read(self, span: range) -> Any:
         return self._look_up(np.arange(span.start, span.stop))
@@ -133,7 +133,7 @@ def _shaped(rows: Any, ids: Any, spec: Any) -> Any:
 
 def looking_up_rows() -> AbstractContextManager[Any]:
     """For a block that calls Keras, which would read a whole table to look up a row."""
-    return internals.taking_rows(tf.autograph.experimental.do_not_convert(_take))
+    return keras_embeddings.taking_rows(tf.autograph.experimental.do_not_convert(_take))
 
 
 def _take(original: Callable[..., Any], table: Any, indices: Any, axis: int | None = None) -> Any:

@@ -6,9 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.runtime import internals
+from qnd.adapter import tf_graphs
 
 ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+# TensorFlow 1's reference variables and control flow. They cannot live in a function, and among
+# them an operation may never run.
+TF1_ONLY = frozenset({"VariableV2", "Switch", "RefSwitch", "Merge", "Enter"})
+# Each element of their results depends on the same element of the inputs alone.
+ELEMENTWISE = frozenset(
+    {"Identity", "Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Sqrt", "Rsqrt"}
+    | {"Square", "Cast", "Maximum", "Minimum"}
+)
 
 
 def ancestors(*ops: Any, until: Callable[[Any], bool] = lambda _: False) -> set[Any]:
@@ -45,7 +53,19 @@ def _reached(
 
 def in_order(ops: set[Any]) -> list[Any]:
     """In the order in which they were made, and so each after its inputs."""
-    return sorted(ops, key=internals.creation_number)
+    return sorted(ops, key=tf_graphs.creation_number)
+
+
+def topologically(ops: Iterable[Any]) -> list[Any]:
+    """The same, even where a gradient has given a loop inputs that were made after it."""
+    ordered: dict[Any, None] = {}
+    pending = in_order(set(ops))[::-1]
+    while pending:
+        if missing := {each for each in _waited_for(pending[-1]) if each not in ordered}:
+            pending += in_order(missing)[::-1]
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 def calls_function(op: Any) -> bool:
@@ -56,5 +76,8 @@ def copy(op: Any, inputs: Iterable[Any]) -> Any:
     """The same operation on other inputs, in the default graph."""
     # `_class` names the operations that it must be placed with, which are not the copy's.
     attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
-    dtypes = [tensor.dtype for tensor in op.outputs]
-    return tf.compat.v1.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)
+    return create(op.type, inputs, [tensor.dtype for tensor in op.outputs], attrs)
+
+
+def create(kind: str, inputs: Iterable[Any], dtypes: list[Any], attrs: dict[str, Any]) -> Any:
+    return tf.compat.v1.get_default_graph().create_op(kind, list(inputs), dtypes, attrs=attrs)

@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.cluster import network
-from qnd.cluster.tasks import Cluster, Task
+from qnd.adapter import tf_context
+from qnd.contracts.cluster import Cluster, Task
 from qnd.contracts.config import RunConfig
-from qnd.process import allocator, exits, logs
+from qnd.process import allocator, exits, logs, network
 from qnd.process.errors import PeerLostError
-from qnd.runtime import gpus, internals
+from qnd.runtime import gpus
 from qnd_api import variables
 from qnd_api.progress import as_step
 
@@ -65,9 +65,9 @@ def prepare(config: RunConfig) -> None:
         seen = len(tf.config.list_physical_devices("GPU"))
         gpus.check_count(wanted=wanted, seen=seen, has_cuda=tf.test.is_built_with_cuda())
     # As late as can be, so that the script may still choose.
-    internals.before_context_starts(_let_memory_grow)
+    tf_context.before_context_starts(_let_memory_grow)
     if _has_no_spare_core(config):
-        internals.before_context_starts(internals.stop_threads_spinning)
+        tf_context.before_context_starts(tf_context.stop_threads_spinning)
 
 
 def _let_memory_grow() -> None:
@@ -120,15 +120,15 @@ def opening_port(cluster: Cluster) -> Iterator[None]:
         while is_local and not (done.wait(_GUARD_SECONDS) or network.keep_private(address.port)):
             pass
 
-    guardian = threading.Thread(target=guard, daemon=True)
-    guardian.start()
+    thread = threading.Thread(target=guard, daemon=True)
+    thread.start()
     try:
         yield
     except tf.errors.UnknownError:
-        raise network.port_in_use(cluster) from None
+        raise cluster.port_in_use() from None
     finally:
         done.set()
-        guardian.join()
+        thread.join()
     if is_local and not network.keep_private(address.port):
         logs.warn(f"port {address.port} is open to other machines, with no authentication")
 
@@ -138,7 +138,7 @@ def reporting_lost_peers(task: Task, peer: str) -> Iterator[None]:
     try:
         yield
     except LOST_PEER as error:
-        raise PeerLostError(f"{task} lost {peer} ({type(error).__name__})") from None
+        raise PeerLostError(task, peer, f" ({type(error).__name__})") from None
 
 
 def _bypass_proxy(hosts: set[str]) -> None:

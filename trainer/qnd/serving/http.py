@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from qnd.process import logs
 from qnd.process.errors import UsageError
+from qnd.process.network import Address
 from qnd.runtime.predictions import to_json
 from qnd.serving.instances import BadRequestError
 from qnd.serving.predictor import Predictor
@@ -26,8 +27,7 @@ def serve(predictor: Predictor, address: str, port: int, *, max_body_bytes: int)
             f"cannot listen on {address} port {port} ({error.strerror}): "
             "choose another --ip_address or --port"
         ) from None
-    host = f"[{address}]" if ":" in address else address
-    logs.say(f"serving on http://{host}:{listener.getsockname()[1]}")
+    logs.say(f"serving on http://{Address(address, listener.getsockname()[1])}")
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     web.run_app(_application(predictor, max_body_bytes), sock=listener, print=None, access_log=None)
 
@@ -65,13 +65,10 @@ def _application(predictor: Predictor, max_body_bytes: int) -> web.Application:
         return web.json_response({"predictions": predictions})
 
     async def describe(_: web.Request) -> web.Response:
-        inputs = {
-            name: {
-                "dtype": "string" if each.dtype == object else each.dtype.name,
-                "shape": each.shape,
-            }
-            for name, each in predictor.inputs.items()
-        }
+        inputs = {}
+        for name, each in predictor.inputs.items():
+            dtype = "string" if each.dtype == object else each.dtype.name
+            inputs[name] = {"dtype": dtype, "shape": each.shape}
         return web.json_response({"inputs": to_json(inputs)})
 
     app = web.Application(client_max_size=max_body_bytes + 1)

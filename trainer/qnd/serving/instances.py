@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from qnd_api.progress import as_text
+
 # NumPy walks no deeper.
 _MAX_DIMENSIONS = 32
 
@@ -90,7 +92,7 @@ def _to_array(value: Any, expected: Input, where: str) -> Any:
             raise BadRequestError(f"{where} has rows of different lengths")
         if not isinstance(item, kind) or (isinstance(item, bool) and kind is not _KINDS["b"][0]):
             raise BadRequestError(f"{where} must hold {words}, not {reprlib.repr(item):.40}")
-        if isinstance(item, str) and not _is_unicode(item):
+        if isinstance(item, str) and as_text(item) != item:
             raise BadRequestError(f"{where} holds half of a surrogate pair, which is not text")
     shape = expected.shape
     if shape is not None and not (
@@ -105,14 +107,6 @@ def _to_array(value: Any, expected: Input, where: str) -> Any:
         raise BadRequestError(
             f"{where} holds a number that does not fit {expected.dtype}"
         ) from None
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 _WHOLE = ((int, np.integer), "whole numbers")

@@ -12,14 +12,14 @@ from typing import Any
 from qnd.process.errors import StorageError
 from qnd.storage import fence
 from qnd.storage.remote import client
-from qnd_api import stores
+from qnd_api import checkpoint_names, stores
 from qnd_api.stores import commits
 from qnd_api.stores.client import PIECE_BYTES, Object, in_parallel
-from qnd_api.stores.faults import GoneError
+from qnd_api.stores.errors import GoneError
 
 Entries = dict[str, Any]
 
-_MAY_BE_COMMITTED = re.compile(r"\.(index|data-[0-9]+-of-[0-9]+)(\.damaged)?$")
+_MAY_BE_COMMITTED = re.compile(rf"{checkpoint_names.SUFFIX}(\.damaged)?$")
 # A conditional write is one request, and is held in memory.
 _MAX_AT_ONCE = 64 << 20
 _MAX_COPIED = 5 * 10**9
@@ -68,13 +68,8 @@ def upload(source: Path, url: str, *, last: str) -> None:
     """A file or a folder. A folder's file called `last` comes after all the others."""
     if not source.is_dir():
         return _upload_file(source, url)
-    paths = [path for path in source.rglob("*") if path.is_file()]
-    for batch in (
-        [p for p in paths if p != source / last],
-        [p for p in paths if p == source / last],
-    ):
-        for path in batch:
-            _upload_file(path, stores.join(url, path.relative_to(source).as_posix()))
+    for path in sorted(filter(Path.is_file, source.rglob("*")), key=lambda p: p == source / last):
+        _upload_file(path, stores.join(url, path.relative_to(source).as_posix()))
     return None
 
 

@@ -36,7 +36,7 @@ def leading(folder: str) -> Iterator[None]:
     def taken(before: bytes | None) -> bytes:
         lease: Any = commits.decode(client(), url, before) if before else {"job": job, "ranks": {}}
         last = lease["ranks"].pop(job, [-1])
-        # A lost pod's host may start its trainer again after the successor's.
+        # A lost pod's supervisor may start its trainer again after the successor's.
         if job and (rank < last or (rank == last and lease["job"] != job)):
             raise _superseded(folder)
         ranks = dict([*lease["ranks"].items(), (job, rank)][-_JOBS_REMEMBERED:])
@@ -62,6 +62,16 @@ def leading(folder: str) -> Iterator[None]:
 def output_of(url: str) -> str | None:
     """The one that this process leads, if the URL is in it."""
     return next((f for f in list(_names) if stores.join(url).startswith(f"{f}/")), None)
+
+
+def name_in(folder: str) -> str | None:
+    """For a child process to `share`."""
+    return _names.get(stores.join(folder))
+
+
+def share(folder: str, name: str | None) -> None:
+    if name:
+        _names[stores.join(folder)] = name
 
 
 def name_for(url: str) -> str | None:

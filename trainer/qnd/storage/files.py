@@ -5,18 +5,16 @@ s3:// goes through `bucket`, and any other URL through TensorFlow.
 """
 
 import errno
-import functools
-import json
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import tensorflow as tf
 
-from qnd.cluster import network
-from qnd.process import host_link, logs, watchdog
+from qnd.process import logs, network, supervisor_link, watchdog
 from qnd.process.errors import (
     DiskFullError,
     QndError,
@@ -39,13 +37,23 @@ MODEL_GRAPH = "saved_model.pb"
 ERRORS = (OSError, tf.errors.OpError)
 # TensorFlow and HDF5 keep only the text of an errno.
 _FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-_LASTING = tuple(
-    map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR))
+# These are about the path itself, so no wait helps.
+_WRONG_PATH = tuple(
+    os.strerror(getattr(errno, name))
+    for name in ("ENOTDIR", "EISDIR", "EEXIST", "ENAMETOOLONG", "EINVAL", "EILSEQ")
 )
+_LASTING = (
+    *_WRONG_PATH,
+    *map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTSUP)),
+)
+# Leaves room for what TensorFlow appends, within the 255 bytes of a name.
+_LONGEST_UNFINISHED = 200
 
 
-def is_remote(path: str) -> bool:
-    return "://" in path.removeprefix("file://")
+def on_disk(path: str) -> str | None:
+    """The path as Python takes it. None if it is not on this machine."""
+    local = path.removeprefix("file://")
+    return None if "://" in local else local or os.curdir
 
 
 def cause_of(error: BaseException) -> str:
@@ -54,9 +62,17 @@ def cause_of(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
 
 
-def _failure(doing: str, error: BaseException) -> StorageError:
+def failure(doing: str, error: BaseException) -> StorageError:
     cause = cause_of(error)
-    if isinstance(error, tf.errors.PermissionDeniedError) or any(t in cause for t in _LASTING):
+    if full := next((text for text in _FULL if text in str(error)), None):
+        return DiskFullError(
+            f"cannot {doing} ({full}): free some space or enlarge the volume, and run again. "
+            "A lower --keep_checkpoint_max needs less"
+        )
+    # TensorFlow words some of these in its own way.
+    if isinstance(error, tf.errors.PermissionDeniedError) or any(
+        text.lower() in cause.lower() for text in _LASTING
+    ):
         return StorageError(f"cannot {doing} ({cause}): check the path, its owner and its mount")
     return StorageOutageError(f"cannot {doing} ({cause}): check the storage, and run again")
 
@@ -74,6 +90,8 @@ def retrying(
         except ERRORS as error:
             if not concerns(error):
                 raise
+            if any(text in cause_of(error) for text in _WRONG_PATH):
+                raise failure(f"read {path}", error) from None
             if not errors:
                 logs.warn(f"cannot read {path} ({cause_of(error)}): trying for {RETRY_SECONDS:g} s")
             errors.append(error)
@@ -82,7 +100,7 @@ def retrying(
 
     if network.wait_for(path, has_worked, timeout=RETRY_SECONDS, poll=_RETRY_POLL_SECONDS):
         return values[0]
-    raise _failure(f"read {path}", errors[-1])
+    raise failure(f"read {path}", errors[-1])
 
 
 @contextmanager
@@ -93,16 +111,12 @@ def writing(path: str) -> Iterator[None]:
     except QndError:
         raise
     except Exception as error:
-        if full := next((text for text in _FULL if text in str(error)), None):
-            raise DiskFullError(
-                f"cannot write {path} ({full}): free some space or enlarge the volume, and run "
-                "again. A lower --keep_checkpoint_max needs less"
-            ) from None
         # The user's own code may run here too, and fail on files of its own.
         text = cause_of(error) if isinstance(error, tf.errors.OpError) else str(error)
         names_it = isinstance(error, ERRORS) and os.path.basename(path.rstrip("/")) in text
-        if names_it or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
-            raise _failure(f"write {path}", error) from None
+        is_full = any(each in str(error) for each in _FULL)
+        if is_full or names_it or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
+            raise failure(f"write {path}", error) from None
         raise
 
 
@@ -113,8 +127,8 @@ def names(folder: str) -> list[str]:
 
     def listed() -> list[str]:
         with suppress(FileNotFoundError, tf.errors.NotFoundError):
-            if not is_remote(folder):
-                return os.listdir(folder.removeprefix("file://") or ".")
+            if local := on_disk(folder):
+                return os.listdir(local)
             with suppress(tf.errors.NotFoundError):
                 return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
             # `listdir` says "not found" after any error, and `stat` only when that is so.
@@ -123,6 +137,10 @@ def names(folder: str) -> list[str]:
         return []
 
     return retrying(folder, listed)
+
+
+def exists(path: str) -> bool:
+    return os.path.basename(path) in names(os.path.dirname(path))
 
 
 def is_folder(path: str) -> bool:
@@ -143,10 +161,10 @@ def modified_at(path: str) -> float:
     return float(retrying(path, lambda: tf.io.gfile.stat(path)).mtime_nsec / 1e9)
 
 
-def opened(path: str, mode: str) -> Any:
-    """Of a path that is not in a store, such as one that `replacing` gives."""
-    if not is_remote(path):
-        return open(path.removeprefix("file://"), mode)
+def _opened(path: str, mode: str) -> Any:
+    """Of a path that is not in a store."""
+    if local := on_disk(path):
+        return open(local, mode)
     file = tf.io.gfile.GFile(path, mode)
     if "w" in mode:
         # It makes the file only on the first write, and an empty one has none.
@@ -161,7 +179,7 @@ def read_piece(path: str, start: int) -> bytes:
 
     def read() -> bytes:
         try:
-            with opened(path, "rb") as file:
+            with _opened(path, "rb") as file:
                 file.seek(start)
                 return bytes(file.read(PIECE_BYTES))
         except (FileNotFoundError, tf.errors.NotFoundError, tf.errors.OutOfRangeError):
@@ -187,29 +205,11 @@ def read_bytes(path: str) -> bytes | None:
         return bucket.read(path)
 
     def content() -> bytes | None:
-        with suppress(FileNotFoundError, tf.errors.NotFoundError):
-            if not is_remote(path):
-                return Path(path.removeprefix("file://")).read_bytes()
-            with tf.io.gfile.GFile(path, "rb") as file:
-                return bytes(file.read())
+        with suppress(FileNotFoundError, tf.errors.NotFoundError), _opened(path, "rb") as file:
+            return bytes(file.read())
         return None
 
     return retrying(path, content)
-
-
-def read_json(path: str) -> Any:
-    """None if the file is missing, or was cut short by a crash."""
-    content = read_bytes(path)
-    try:
-        return None if content is None else json.loads(content)
-    except ValueError:
-        _warn_of_damage(path)
-        return None
-
-
-@functools.cache
-def _warn_of_damage(path: str) -> None:
-    logs.warn(f"{path} is damaged (it is not JSON): going on without it")
 
 
 @contextmanager
@@ -222,7 +222,9 @@ def replacing(
     goes on beside the caller, and `background.wait` tells how it went.
     """
     folder, name = os.path.split(path)
-    scratch = host_link.temporary_folder() if stores.is_url(path) else None
+    scratch = supervisor_link.temporary_folder() if stores.is_url(path) else None
+    if len(os.fsencode(name)) > _LONGEST_UNFINISHED:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
     unfinished = os.path.join(scratch.name if scratch else folder, UNFINISHED + name)
     with writing(unfinished if scratch else path):
         try:
@@ -246,10 +248,34 @@ def replacing(
         background.later(path, upload)
 
 
+@contextmanager
+def created(path: str, **options: Any) -> Iterator[IO[bytes]]:
+    """A file to write, in a folder that need not exist. It takes the options of `replacing`."""
+    make_folder(os.path.dirname(path))
+    with replacing(path, **options) as unfinished, _opened(unfinished, "wb") as file:
+        yield file
+
+
 def make_folder(path: str) -> None:
-    if not stores.is_url(path):
+    # TensorFlow would take a file in the way for the folder.
+    if local := on_disk(path):
+        try:
+            os.makedirs(local, exist_ok=True)
+        except OSError as error:
+            raise failure(f"make the folder {path}", error) from None
+    elif not stores.is_url(path):
         with writing(path):
             tf.io.gfile.makedirs(path)
+
+
+@contextmanager
+def probing(folder: str) -> Iterator[None]:
+    """Make a folder that is not in a store, and after the block a file in it. Raises `ERRORS`."""
+    tf.io.gfile.makedirs(folder)
+    yield
+    with tf.io.gfile.GFile(probe := os.path.join(folder, f"{UNFINISHED}write-test"), "w") as file:
+        file.write("")
+    remove(probe)
 
 
 def replace_text(path: str, text: str) -> None:
@@ -257,7 +283,7 @@ def replace_text(path: str, text: str) -> None:
     if stores.is_url(path):
         fence.write(path, text.encode())
         return
-    with replacing(path) as unfinished, opened(unfinished, "wb") as file:
+    with replacing(path) as unfinished, _opened(unfinished, "wb") as file:
         file.write(text.encode())
 
 

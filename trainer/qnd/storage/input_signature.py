@@ -3,7 +3,6 @@
 With them a model can be exported and served where its data and input function are not at hand.
 """
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.process.errors import UserError
-from qnd.storage.files import read_json, replace_text
+from qnd.storage.records import RecordFile
 
-_FILE = "inputs.json"
-_FORMAT = 1
+_FILE = RecordFile("inputs.json", indent=1)
 
 
 @dataclass
@@ -25,8 +23,7 @@ class _Named:
 
 
 def write(folder: str, spec: Any) -> None:
-    record = {"format": _FORMAT, "batch": _encode(spec)}
-    replace_text(os.path.join(folder, _FILE), json.dumps(record, indent=1))
+    _FILE.write(folder, {"batch": _encode(spec)})
 
 
 def read(checkpoint: str, positional_names: Sequence[str] = ()) -> Any:
@@ -36,11 +33,10 @@ def read(checkpoint: str, positional_names: Sequence[str] = ()) -> Any:
 
 def read_named(checkpoint: str, positional_names: Sequence[str] = ()) -> tuple[Any, Any]:
     """The specs, and their names in the same structure."""
-    path = os.path.join(os.path.dirname(checkpoint), _FILE)
-    record = read_json(path)
-    if record is None:
+    folder = os.path.dirname(checkpoint)
+    if (record := _FILE.read(folder)) is None:
         raise UserError(
-            f"{path} is missing, so the model's inputs are unknown: "
+            f"{_FILE.path(folder)} is missing, so the model's inputs are unknown: "
             "run the training command once more, or give a serving input function"
         )
     names = iter([*positional_names, "inputs", *(f"inputs_{n}" for n in range(1, 100))])

@@ -10,18 +10,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from qnd.cluster.tasks import Cluster
+from qnd.contracts.cluster import Cluster
 from qnd.process import logs, notebook
 from qnd.process.errors import UserError
-from qnd.storage import files
+from qnd.storage.records import RecordFile
 from qnd_api import topology, variables
 
-_FILE = "origin.json"
+# A file of another format is left as it is, and is no reason to stop.
+_FILE = RecordFile("origin.json", format=None, indent=1)
 _FORMAT = 1
 # A job adds these, and they differ from one start to the next.
 _ADDED = tuple(f"--{flag}=" for flag in (*topology.FLAGS, "output_dir", "num_cores"))
@@ -38,8 +40,9 @@ def record(folder: str, cluster: Cluster, arguments: Sequence[str] | None = None
     }
     with suppress(TypeError, ValueError):
         run |= json.loads(os.environ.get(variables.ORIGIN, "{}"))
-    path = os.path.join(folder, _FILE)
-    stored = files.read_json(path) or {"format": _FORMAT, "runs": []}
+    if path := os.environ.get(variables.REQUIREMENTS):
+        run["requirements"] = json.loads(Path(path).read_bytes())
+    stored = _FILE.read(folder) or {"format": _FORMAT, "runs": []}
     if not (isinstance(stored, dict) and stored.get("format") == _FORMAT):
         return  # The user's own, or a later release's.
     last = {key: value for key, value in (stored["runs"] or [{}])[-1].items() if key != "time"}
@@ -55,7 +58,7 @@ def record(folder: str, cluster: Cluster, arguments: Sequence[str] | None = None
             f"{folder} was last run with other arguments: {shlex.join(last['arguments']) or 'none'}"
         )
     stored["runs"].append({"time": datetime.now(UTC).isoformat(timespec="seconds"), **run})
-    files.replace_text(path, json.dumps(stored, indent=1))
+    _FILE.write(folder, stored)
 
 
 def _flags(setting: dict[str, str]) -> str:

@@ -1,28 +1,25 @@
 """The leader's claim on the output folder, and its word to the evaluator that training is over."""
 
 import fcntl
-import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import tensorflow as tf
-
-from qnd.cluster import network
-from qnd.process import logs
+from qnd.process import logs, network
 from qnd.process.errors import UserError
 from qnd.storage import background, fence, files
+from qnd.storage.records import RecordFile
 from qnd_api import stores, variables
 
-_FINISHED = ".qnd-finished"
+_FINISHED = RecordFile(".qnd-finished", format=None)
 
 
 @contextmanager
 def claimed(folder: str) -> Iterator[None]:
     """Be the only leader that writes here, and find out now if nothing can be written."""
     with (fence.leading if stores.is_url(folder) else _tried)(folder):
-        files.remove(os.path.join(folder, _FINISHED))
+        files.remove(_FINISHED.path(folder))
         try:
             yield
         except BaseException:
@@ -34,21 +31,17 @@ def claimed(folder: str) -> Iterator[None]:
 
 @contextmanager
 def _tried(folder: str) -> Iterator[None]:
-    probe = os.path.join(folder, f"{files.UNFINISHED}write-test")
     with ExitStack() as stack:
         try:
-            tf.io.gfile.makedirs(folder)
-            if not files.is_remote(folder):  # gs:// has no locks.
-                stack.enter_context(_locked(folder.removeprefix("file://")))
-            with tf.io.gfile.GFile(probe, "w") as file:
-                file.write("")
+            with files.probing(folder):
+                if local := files.on_disk(folder):  # gs:// has no locks.
+                    stack.enter_context(_locked(local))
         except files.ERRORS as error:
             raise UserError(
                 f"cannot write to the output folder {folder} ({files.cause_of(error)}): "
                 "check its owner, its free space and that it is not mounted read-only, "
                 "or choose another"
             ) from None
-        files.remove(probe)
         yield
 
 
@@ -79,13 +72,13 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def mark_finished(folder: str, until: int | None) -> None:
-    files.replace_text(os.path.join(folder, _FINISHED), json.dumps(_signature(until)))
+    _FINISHED.write(folder, _signature(until))
 
 
 def is_finished(folder: str, until: int | None) -> bool:
-    return bool(files.read_json(os.path.join(folder, _FINISHED)) == _signature(until))
+    return bool(_FINISHED.read(folder) == _signature(until))
 
 
 def _signature(until: int | None) -> dict[str, Any]:
-    # An evaluator that starts before its leader must not believe the mark of an earlier run.
+    # An evaluator that starts before its leader must not believe the marker of an earlier run.
     return {"attempt": os.environ.get(variables.ATTEMPT_ID), "until": until}

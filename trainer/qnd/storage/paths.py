@@ -36,7 +36,7 @@ def eval_dir(model_dir: str, name: str | None) -> str:
 def find_files(patterns: str, flag: str) -> list[str]:
     """The files that match, glob by glob, in an order that all tasks agree on."""
     # A comma separates globs, unless it is part of a name.
-    globs = [patterns] if glob.glob(patterns) else [p.strip() for p in patterns.split(",")]
+    globs = [patterns] if _glob(patterns) else [p.strip() for p in patterns.split(",")]
     found = (path for pattern in filter(None, globs) for path in _matches(pattern, flag))
     return list(dict.fromkeys(found)) or _matches(patterns, flag)
 
@@ -48,7 +48,7 @@ def _matches(pattern: str, flag: str) -> list[str]:
         files, hint = _find_remote_files(pattern, flag), ""
     else:
         local = os.path.expanduser(pattern.removeprefix("file://"))
-        matches = [local] if os.path.isfile(local) else glob.glob(local, recursive=True)
+        matches = _glob(local)
         files = [path for path in matches if not os.path.isdir(path)]
         hint = "" if files else f" ({_describe_nearest_folder(local)})"
     if not files:
@@ -56,22 +56,30 @@ def _matches(pattern: str, flag: str) -> list[str]:
     return sorted(files)
 
 
+def _glob(pattern: str) -> list[str]:
+    """As much of it as exists is a path and no pattern, as with `proj [old]/train-*`."""
+    start = pattern
+    while start and not os.path.lexists(start):
+        start = os.path.dirname(start)
+    return glob.glob(glob.escape(start) + pattern[len(start) :], recursive=True)
+
+
 def size_of(file: str) -> int:
     """Of one that `find_files` has found."""
     if not stores.is_url(file):
         return os.path.getsize(file)
-    from qnd.storage import cache
+    from qnd.storage import input_cache
 
-    return cache.shared().size_of(file)
+    return input_cache.shared().size_of(file)
 
 
 def _find_objects(pattern: str) -> tuple[list[str], str]:
     """And if there are none, a hint."""
-    from qnd.storage import bucket, cache, remote
+    from qnd.storage import bucket, input_cache, remote
     from qnd_api.stores import globs
 
     if objects := globs.find(remote.client(), pattern):
-        cache.shared().note(objects)
+        input_cache.shared().note(objects)
         return [each.url for each in objects], ""
     folder = globs.fixed_folder(pattern)
     while not (names := bucket.names(folder)) and stores.split(folder)[1]:

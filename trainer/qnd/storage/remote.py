@@ -3,7 +3,7 @@
 import functools
 import os
 
-from qnd.process import host_link, logs, watchdog
+from qnd.process import logs, supervisor_link, watchdog
 from qnd.process.errors import StorageError, StorageOutageError
 from qnd_api.stores.client import Client, is_known_to_job
 
@@ -18,7 +18,7 @@ def client() -> Client:
 def _client(settings: tuple[tuple[str, str], ...]) -> Client:
     return Client(
         environment=dict(settings),
-        is_patient=is_known_to_job(os.environ) or host_link.has_ever_stepped(),
+        is_patient=is_known_to_job(os.environ) or supervisor_link.has_ever_stepped(),
         warn=logs.warn,
         on_request=watchdog.extend,
         error=lambda text, may_pass: (StorageOutageError if may_pass else StorageError)(text),

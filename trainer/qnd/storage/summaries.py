@@ -13,9 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.process import host_link
+from qnd.process import supervisor_link
 from qnd.process.errors import StorageError
-from qnd.process.text import printable
+from qnd.process.logs import printable
 from qnd.storage import background, fence, files
 from qnd_api import stores
 
@@ -32,15 +32,15 @@ class Summaries:
         now = time.time_ns()
         name = f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}"
         self._url = os.path.join(folder, name)
-        self._scratch = host_link.temporary_folder() if stores.is_url(folder) else None
+        self._scratch = supervisor_link.temporary_folder() if stores.is_url(folder) else None
         self._path = os.path.join(self._scratch.name if self._scratch else folder, name)
         self._number = 0
         self._flushed_at = -float("inf")
         self._begin()
 
     def _begin(self) -> None:
-        with files.writing(folder := os.path.dirname(self._path)):
-            tf.io.gfile.makedirs(folder)
+        files.make_folder(folder := os.path.dirname(self._path))
+        with files.writing(folder):
             self._writer = tf.io.TFRecordWriter(self._path)
         try:
             self._add(file_version="brain.Event:2")
@@ -65,6 +65,12 @@ class Summaries:
             if tag not in taken:
                 summary.value.add(tag=printable(tag), simple_value=value)
         self._add(step=step, summary=summary)
+
+    def replace(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Make this the last point of each curve, at once."""
+        self.forget_from(step)
+        self.write(step, scalars)
+        self.flush()
 
     def _add(self, **fields: Any) -> None:
         with files.writing(self._path):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from qnd.contracts.config import WarmStartSettings
 from qnd.process import logs
 from qnd.process.errors import UserError
-from qnd.storage import damage, files, paths, scores
+from qnd.storage import eval_history, files, integrity, paths
 from qnd.storage.checkpoints import Checkpoints
 from qnd_api import checkpoint_names, stores
 
@@ -17,14 +17,13 @@ Shapes = Mapping[str, Sequence[int]]
 
 KERAS_FILES = (".keras", ".h5", ".hdf5", ".weights.json")
 _MAX_LOADED_NAMED = 8
-_MAX_NAMED = 40
 
 
 def locate(settings: WarmStartSettings) -> str:
     """The path of a Keras file, or of a whole checkpoint."""
     path = os.path.expanduser(settings.ckpt_to_initialize_from).rstrip("/")
     paths.check_scheme(path, "--init_from")
-    path = re.sub(r"\.(index|data-[0-9]+-of-[0-9]+)$", "", path)
+    path = re.sub(f"{checkpoint_names.SUFFIX}$", "", path)
     folder, name = os.path.split(path)
     beside = files.names(folder)
     if f"{name}.index" in beside:
@@ -33,12 +32,14 @@ def locate(settings: WarmStartSettings) -> str:
         return path
     if files.is_folder(path):
         if Checkpoints(path).steps():
-            return scores.choose(path)
+            return eval_history.choose_checkpoint(path)
         # Another program's checkpoints may have any name.
         state = files.read_bytes(os.path.join(path, checkpoint_names.STATE)) or b""
         if stores.is_url(path) and (named := re.match(rb'model_checkpoint_path: "(.*)"', state)):
             return _whole(os.path.join(path, os.path.basename(os.fsdecode(named[1]))))
-        if state and (latest := tf.train.latest_checkpoint(path)):
+        # `latest_checkpoint` would read the path as a pattern.
+        latest = getattr(state and tf.train.get_checkpoint_state(path), "model_checkpoint_path", "")
+        if latest and files.exists(f"{latest}.index"):
             return _whole(latest)
     raise UserError(
         f"there are no weights to start from at {path}: give an output folder, "
@@ -47,8 +48,8 @@ def locate(settings: WarmStartSettings) -> str:
 
 
 def _whole(checkpoint: str) -> str:
-    if cause := damage.damage_to(checkpoint):
-        raise damage.DamagedError(checkpoint, cause)
+    if cause := integrity.find_damage(checkpoint):
+        raise integrity.DamagedError(checkpoint, cause)
     return checkpoint
 
 
@@ -59,9 +60,11 @@ def match(
     renames = settings.var_name_to_prev_var_name or {}
     for name, previous in renames.items():
         if name not in own:
-            raise UserError(f"the model has no variable {name} to warm-start: it has {_some(own)}")
+            raise UserError(
+                f"the model has no variable {name} to warm-start: it has {logs.listed(own)}"
+            )
         if previous not in saved:
-            raise UserError(f"{source} has no variable {previous}: it has {_some(saved)}")
+            raise UserError(f"{source} has no variable {previous}: it has {logs.listed(saved)}")
     found, left = {}, []
     for name, shape in own.items():
         previous = renames.get(name, name)
@@ -75,21 +78,16 @@ def match(
             found[name] = previous
     if not found:
         raise UserError(
-            f"nothing in {source} fits the model: {_some(left) or 'it has no variables'}. "
-            + (f"That has {_some(unused)}. " if unused else "")
+            f"nothing in {source} fits the model: {logs.listed(left) or 'it has no variables'}. "
+            + (f"That has {logs.listed(unused)}. " if unused else "")
             + "Give the model's layers and variables the names and shapes that they had"
         )
     logs.say(
         f"loaded {len(found)} of {len(own)} variables from {source}: "
-        + _some(found, _MAX_LOADED_NAMED)
+        + logs.listed(found, _MAX_LOADED_NAMED)
     )
     if left:
-        logs.say(f"not loaded, so starting fresh: {_some(left)}")
+        logs.say(f"not loaded, so starting fresh: {logs.listed(left)}")
     if others := sorted(set(unused) - {renames.get(name, name) for name in own}):
-        logs.say(f"not in this model: {_some(others)}")
+        logs.say(f"not in this model: {logs.listed(others)}")
     return found
-
-
-def _some(names: Collection[str], most: int = _MAX_NAMED) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(list(names)[:most]) + more

@@ -1,4 +1,4 @@
-"""The leader's duties. Each is a small action, and a job has a list of them."""
+"""The leader's periodic actions: summaries, progress lines and saves."""
 
 import time
 from collections.abc import Callable, Collection
@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from qnd.contracts.config import DEFAULT_CHECKPOINT_SECS, RunConfig
 from qnd.contracts.engine import Steps, Training
 from qnd.process import watchdog
+from qnd.storage import saving
 from qnd.storage.checkpoints import Checkpoints
 from qnd.storage.summaries import Summaries
-from qnd.training.commits import Commits
 from qnd.training.leader import Action
-from qnd.training.profiling import Profiler
-from qnd.training.progress import Progress
-from qnd.training.schedules import Every
+from qnd.training.progress import ProgressTracker
+from qnd.training.save_schedule import SaveSchedule
+from qnd.training.schedules import Interval
 from qnd.training.time_shares import TimeShares
 from qnd_api import stores
 from qnd_api.progress import MAX_STEP
@@ -21,26 +21,12 @@ from qnd_api.progress import MAX_STEP
 BACKGROUND_BYTES = 64 << 20
 
 
-class Profile(Action):
-    def __init__(self, config: RunConfig) -> None:
-        self._profiler = Profiler(config.profile_steps, str(config.model_dir))
-
-    def next_step(self, step: int) -> int | None:
-        return self._profiler.reach(step)
-
-    def finish(self, *, is_cut_short: bool) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._profiler.close()
-
-
 class Summarize(Action):
     """On schedule, and at the job's first and last step, so that a short run has curves too."""
 
     def __init__(self, config: RunConfig, step: int, until: int | None, shares: TimeShares) -> None:
         self._shares = shares
-        self._schedule = Every(start=step, steps=config.save_summary_steps)
+        self._schedule = Interval(start=step, steps=config.save_summary_steps)
         self._is_on, self._until = bool(config.save_summary_steps), until
         self._summaries = Summaries(str(config.model_dir))
         self._summaries.forget_from(step + 1)
@@ -84,9 +70,9 @@ class Summarize(Action):
 
 
 class PrintProgress(Action):
-    def __init__(self, config: RunConfig, progress: Progress) -> None:
+    def __init__(self, config: RunConfig, progress: ProgressTracker) -> None:
         self._progress = progress
-        self._schedule = Every(start=progress.step, steps=config.log_step_count_steps)
+        self._schedule = Interval(start=progress.step, steps=config.log_step_count_steps)
 
     def next_step(self, step: int) -> int | None:
         return self._schedule.next_step
@@ -107,20 +93,20 @@ class Save(Action):
         self,
         config: RunConfig,
         training: Training,
-        progress: Progress,
+        progress: ProgressTracker,
         *,
         first: Callable[[], None],
         spare: Callable[[], Collection[int | None]],
         waits: bool,
     ) -> None:
         self._training, self._progress, self._first, self._spare = training, progress, first, spare
-        self._checkpoints, self._commits = Checkpoints.of(config), Commits()
-        self._waits, self._has_spared_one = waits, False
-        self._schedule = Every(
+        self._checkpoints, self._waits = Checkpoints.of(config), waits
+        self._schedule = SaveSchedule(
+            lambda _: config.save_checkpoints_secs or DEFAULT_CHECKPOINT_SECS,
             start=progress.step,
             steps=config.save_checkpoints_steps,
-            seconds=config.save_checkpoints_secs or DEFAULT_CHECKPOINT_SECS,
         )
+        self._has_spared_one = False
         self._has_just_saved = False
 
     def next_step(self, step: int) -> int | None:
@@ -131,9 +117,7 @@ class Save(Action):
         return self._schedule.next_step
 
     def after(self, steps: Steps) -> None:
-        # A save that goes by the clock may as well come when the last one is through.
-        may_start = not self._commits.is_busy() or self._schedule.next_step is not None
-        if steps.ends_epoch or (may_start and self._schedule.is_due(steps.global_step)):
+        if self._schedule.is_due(steps.global_step) or steps.ends_epoch:
             with self._progress.shares.saving():
                 self._has_just_saved = self._save(waits=self._waits or steps.ends_epoch)
 
@@ -147,25 +131,26 @@ class Save(Action):
 
     def _save(self, *, waits: bool) -> bool:
         step = self._progress.step
-        self._commits.wait()
+        self._schedule.wait()
         if self._progress.checkpoint == step:
             return False
         watchdog.beat("saving")
-        self._first()
-        snapshot = self._training.snapshot()
-        is_large = snapshot.held_bytes >= BACKGROUND_BYTES
-        waits |= not (is_large or stores.is_url(self._checkpoints.folder))
-        self._checkpoints.save(step, snapshot, may_go_on=is_large and not waits)
+        with self._schedule.saving(step):
+            self._first()
+            snapshot = self._training.snapshot()
+            is_large = snapshot.held_bytes >= BACKGROUND_BYTES
+            waits |= not (is_large or stores.is_url(self._checkpoints.folder))
+            saving.save(self._checkpoints, step, snapshot, may_go_on=is_large and not waits)
         # The other actions may still be at the one before.
         in_use = None if waits else self._progress.checkpoint
         self._has_spared_one = not waits
-        self._commits.follow(
+        self._schedule.follow(
             self._checkpoints.folder,
             tidy=lambda: self._checkpoints.tidy(spare={*self._spare(), in_use}),
             report=lambda: self._progress.saved(step),
         )
         if waits:
-            self._commits.wait()
+            self._schedule.wait()
         return True
 
 

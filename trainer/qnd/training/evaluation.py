@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from qnd.contracts.engine import Engine, Hooks, InputFn, Tallies
-from qnd.inputs.diagnosis import naming_bad_files
-from qnd.process import exits, logs, watchdog
+from qnd.contracts.engine import Engine, Hooks, InputFn, Merge, MetricTotals
+from qnd.inputs.bad_files import naming_bad_files
+from qnd.process import logs, watchdog
 from qnd.process.errors import DiskFullError, StorageError
 from qnd.storage import background
 from qnd.storage.checkpoints import step_of
 from qnd.storage.summaries import Summaries
 from qnd.training.early_stopping import EarlyStopping
-from qnd.training.metrics import as_scalars
-from qnd_api.progress import EvaluationLine
+from qnd.training.metrics import as_scalars, report
 
 EVALUATING = "the evaluation"
 
@@ -29,32 +28,28 @@ class _Outcome:
     metrics: dict[str, float]
 
 
+@dataclass
 class Evaluation:
     """Its curves go to `folder`, if it has one.
 
     `totals` are what other tasks have counted, which takes the place of its own batches.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        input_fn: InputFn,
-        *,
-        folder: str | None,
-        steps: int | None = None,
-        hooks: Hooks = (),
-        totals: Tallies | None = None,
-        every_saves: int = 1,
-        first_after_secs: float = 0,
-        throttle_secs: float = 0,
-        early_stopping: EarlyStopping | None = None,
-        on_result: Callable[[str], None] | None = None,
-    ) -> None:
-        self._engine, self._input_fn, self._steps, self._hooks = engine, input_fn, steps, hooks
-        self._folder, self._early_stopping, self._on_result = folder, early_stopping, on_result
-        self._every_saves, self._throttle_secs = every_saves, throttle_secs
-        self._merge = None if totals is None else lambda _: totals
-        self._not_before = time.monotonic() + first_after_secs
+    engine: Engine
+    input_fn: InputFn
+    _: KW_ONLY
+    folder: str | None
+    steps: int | None = None
+    hooks: Hooks = ()
+    totals: MetricTotals | None = None
+    every_saves: int = 1
+    first_after_secs: float = 0
+    throttle_secs: float = 0
+    early_stopping: EarlyStopping | None = None
+    on_result: Callable[[str], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self._not_before = time.monotonic() + self.first_after_secs
         self._summaries: Summaries | None = None
         self._reported: _Outcome | None = None
         self._best: _Outcome | None = None
@@ -65,20 +60,19 @@ class Evaluation:
         return self._reported.results if self._reported else None
 
     def is_due(self, saves: int) -> bool:
-        is_its_turn = self._every_saves > 0 and saves % self._every_saves == 0
+        is_its_turn = self.every_saves > 0 and saves % self.every_saves == 0
         return is_its_turn and time.monotonic() >= self._not_before
 
     def run(self, checkpoint: str, tick: Tick = lambda: None) -> dict[str, Any]:
-        self._not_before = time.monotonic() + self._throttle_secs
+        self._not_before = time.monotonic() + self.throttle_secs
         outcome = self._evaluate(checkpoint, tick)
         self._write_summary(outcome)
         self._report(outcome)
-        if self._early_stopping:
-            self._early_stopping.record(outcome.step, outcome.metrics)
-            if self._early_stopping.best_step() == outcome.step:
+        if self.early_stopping:
+            self.early_stopping.record(outcome.step, outcome.metrics)
+            if self.early_stopping.best_step() == outcome.step:
                 self._best = outcome
-        if self._on_result:
-            self._on_result(checkpoint)
+        self.on_result(checkpoint)
         return outcome.results
 
     def end_with(self, checkpoint: str, tick: Tick = lambda: None) -> None:
@@ -94,35 +88,31 @@ class Evaluation:
             tick()
 
         watchdog.beat(EVALUATING)
-        with naming_bad_files(self._input_fn):
-            results = dict(
-                self._engine.evaluate(
-                    self._input_fn, checkpoint, self._steps, after_batch, self._hooks, self._merge
-                )
+        merge: Merge | None = None if self.totals is None else lambda _: self.totals
+        with naming_bad_files(self.input_fn):
+            results = self.engine.evaluate(
+                self.input_fn, checkpoint, self.steps, after_batch, self.hooks, merge
             )
         # Workers on ps step during a save, so the step inside can be past the one in the name.
         named = step_of(checkpoint)
         step = int(results["global_step"]) if named is None else named
-        return _Outcome(checkpoint, step, results, as_scalars(results))
+        return _Outcome(checkpoint, step, dict(results), as_scalars(results))
 
     def _report(self, outcome: _Outcome) -> None:
         self._reported = outcome
-        exits.record(metrics=outcome.metrics, metrics_step=outcome.step)
-        logs.line(EvaluationLine(step=outcome.step, metrics=outcome.metrics))
+        report(outcome.step, outcome.metrics)
 
     def _write_summary(self, outcome: _Outcome) -> None:
-        if self._folder is None:
+        if self.folder is None:
             return
         try:
-            self._summaries = self._summaries or Summaries(self._folder)
+            self._summaries = self._summaries or Summaries(self.folder)
         except DiskFullError:
             raise
         except StorageError as error:  # A read-only copy of a model can be evaluated too.
             logs.warn(f"the metrics get no curve: {error}")
             return
-        self._summaries.forget_from(outcome.step)
-        self._summaries.write(outcome.step, outcome.metrics)
-        self._summaries.flush()
+        self._summaries.replace(outcome.step, outcome.metrics)
 
     def close(self) -> None:
         if self._summaries:

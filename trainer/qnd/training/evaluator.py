@@ -4,25 +4,25 @@ import time
 
 from qnd.contracts.config import RunConfig
 from qnd.process import exits, logs, watchdog
-from qnd.storage import handover, output_folder
+from qnd.storage import eval_requests, output_folder
 from qnd.storage.checkpoints import Checkpoints
 from qnd.training.early_stopping import EarlyStopping
 from qnd.training.evaluation import EVALUATING, Evaluation
-from qnd.training.schedules import Every
+from qnd.training.schedules import Interval
 
 _POLL_SECONDS = 0.5
 # An object store lets one name be written about once a second.
-_PULSE_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 2.0
 
 
-class Evaluator:
+class SidecarEvaluator:
     def __init__(
         self, evaluation: Evaluation, config: RunConfig, early_stopping: EarlyStopping | None
     ) -> None:
         self._evaluation, self._early_stopping = evaluation, early_stopping
         self._checkpoints = Checkpoints(str(config.model_dir))
         self._stall_timeout = config.stall_timeout_secs
-        self._pulse = Every(seconds=_PULSE_SECONDS)
+        self._heartbeat = Interval(seconds=_HEARTBEAT_SECONDS)
         self._seen: set[int] = set()
         self._evaluated: int | None = None
 
@@ -41,19 +41,19 @@ class Evaluator:
             time.sleep(_POLL_SECONDS)
 
     def _look_at(self, steps: list[int], until: int | None, *, is_over: bool) -> None:
-        # Listed after the steps, so that only the newest of them can yet get a mark.
-        marks = {mark for mark in handover.marks(self._checkpoints) if mark[0] <= steps[-1]}
-        wanted = {step for step, kind in marks if kind == handover.REQUESTED}
+        # Listed after the steps, so that only the newest of them can yet get a marker.
+        markers = {m for m in eval_requests.pending(self._checkpoints) if m[0] <= steps[-1]}
+        wanted = {step for step, kind in markers if kind == eval_requests.REQUESTED}
         before = len(self._seen)
         self._seen.update(steps)
         if is_over or any(self._evaluation.is_due(n + 1) for n in range(before, len(self._seen))):
             wanted.add(steps[-1])
-        for step in sorted(wanted | {step for step, _ in marks}):
+        for step in sorted(wanted | {step for step, _ in markers}):
             if step in wanted and step != self._evaluated:
                 self._evaluate(step, until, is_last=is_over and step == steps[-1])
             if step in wanted or step != steps[-1]:
-                for mark in marks & {(step, handover.REQUESTED), (step, handover.OFFERED)}:
-                    handover.unmark(self._checkpoints, *mark)
+                for kind in (kind for at, kind in markers if at == step):
+                    eval_requests.remove(self._checkpoints, step, kind)
         if is_over and self._early_stopping:
             result = self._checkpoints.path(self._early_stopping.result_step())
             self._evaluation.end_with(result)
@@ -63,7 +63,7 @@ class Evaluator:
             self._evaluation.run(self._checkpoints.path(step), self._beat)
         except Exception:
             # The leader may have dropped it for newer ones, or be about to set it aside.
-            if is_last or not self._checkpoints.damage_to(step):
+            if is_last or not self._checkpoints.find_damage(step):
                 raise
             self._seen.discard(step)
         else:
@@ -72,6 +72,6 @@ class Evaluator:
 
     def _beat(self) -> None:
         """Only early stopping makes the leader wait for this task."""
-        if self._early_stopping and self._pulse.is_due(0):
-            handover.beat(self._checkpoints.folder)
-            self._pulse.done(0)
+        if self._early_stopping and self._heartbeat.is_due(0):
+            eval_requests.write_heartbeat(self._checkpoints.folder)
+            self._heartbeat.done(0)

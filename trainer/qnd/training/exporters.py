@@ -53,10 +53,3 @@ def export_version(
         files.remove(os.path.join(base, str(version)))
     logs.say(f"exported {checkpoint} to {folder}")
     return folder
-
-
-def save_model(engine: Engine, folder: str, checkpoint: str) -> None:
-    from qnd.storage import files
-
-    with files.writing(os.path.join(folder, "model.keras")):
-        engine.save_model(folder, checkpoint)

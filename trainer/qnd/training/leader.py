@@ -6,7 +6,7 @@ from qnd.contracts.engine import Steps
 
 
 class Action:
-    """One duty. It overrides the moments that concern it."""
+    """One job of the leader's. It overrides the moments that concern it."""
 
     # Set to end training.
     has_seen_enough = False
@@ -29,6 +29,8 @@ class Action:
 
 
 class Leader:
+    """In any other task it has no actions."""
+
     def __init__(self, actions: Sequence[Action]) -> None:
         self._actions = actions
 

@@ -7,19 +7,19 @@ from contextlib import ExitStack, closing
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Engine, Hooks, InputFn, Steps, Training
-from qnd.inputs.diagnosis import naming_bad_files
+from qnd.inputs.bad_files import naming_bad_files
 from qnd.process import logs, signals, watchdog
 from qnd.process.errors import NanError, PeerLostError, UserError
 from qnd.storage import input_signature, origin, output_folder
-from qnd.storage.checkpoints import Checkpoints, place_of
-from qnd.training.duties import Duties
+from qnd.storage.checkpoints import Checkpoints, position_of
 from qnd.training.leader import Leader
-from qnd.training.progress import Progress
+from qnd.training.leader_options import LeaderOptions
+from qnd.training.progress import ProgressTracker
 from qnd.training.schedules import next_pace
 
 # Leaves room for a model that gathers gradients over many batches for each global step.
 _MAX_STEPS_WITHOUT_ADVANCE = 1000
-# Skipping to a saved place in the data is no stall, unless it is slower than this.
+# Skipping to a saved position in the data is no stall, unless it is slower than this.
 _SLOWEST_ROWS_PER_SECOND = 100
 _TRAINING = "training"
 
@@ -28,10 +28,10 @@ def train(
     engine: Engine,
     input_fn: InputFn,
     config: RunConfig,
+    options: LeaderOptions,
     *,
     until: int | None,
-    hooks: Hooks = (),
-    duties: Duties | None = None,
+    hooks: Hooks,
 ) -> None:
     """Do this task's share of training up to the global step `until`."""
     checkpoints = Checkpoints.of(config)
@@ -43,53 +43,50 @@ def train(
             checkpoints.take_over()
             checkpoint = checkpoints.to_resume_from()
         stack.enter_context(naming_bad_files(input_fn))
-        saved = place_of(checkpoint) if checkpoint else None
+        saved = position_of(checkpoint) if checkpoint else None
         training = stack.enter_context(engine.training(input_fn, hooks, saved))
         step = training.start(checkpoint, until)
         resumed_from = step if checkpoint else None
-        progress = Progress(step=step, steps=until, resumed_from=resumed_from, config=config)
+        progress = ProgressTracker(step=step, steps=until, resumed_from=resumed_from, config=config)
         stop = stack.enter_context(signals.deferred())
         # Only from here: peers that wait for a node or an image are no stall.
         stack.enter_context(watchdog.watching(config.stall_timeout_secs, _TRAINING))
-        leader = None
+        actions = []
         if config.is_chief:
             input_signature.write(checkpoints.folder, training.input_spec)
-            leader = Leader((duties or Duties()).actions(config, training, progress, stop, until))
-            stack.enter_context(closing(leader))
-
-        if training.place:
-            watchdog.beat(_TRAINING, training.place.rows_to_skip / _SLOWEST_ROWS_PER_SECOND)
+            actions = options.actions(config, training, progress, stop, until)
+        leader = stack.enter_context(closing(Leader(actions)))
+        if training.position:
+            watchdog.beat(_TRAINING, training.position.rows_to_skip / _SLOWEST_ROWS_PER_SECOND)
 
         last = _take_steps(training, progress, leader, stop, until)
         is_interrupted = bool(last and last.interrupted)
         is_cut_short = is_interrupted or bool(stop)
         progress.reach(training.halt(stopping=is_cut_short))
-        if leader:
+        if config.is_chief:
             leader.finish(is_cut_short=is_cut_short)
-            if training.place and not (is_interrupted or stop):
+            if training.position and not (is_interrupted or stop):
                 # Last of all: until then, a restart must not take the epochs anew.
-                ended = dataclasses.replace(training.place, ending="data" if last else "steps")
-                checkpoints.note_place(checkpoints.steps()[-1], ended)
+                ended = dataclasses.replace(training.position, ending="data" if last else "steps")
+                checkpoints.note_position(checkpoints.steps()[-1], ended)
         else:
             progress.print()
         if is_interrupted and not stop:
-            raise PeerLostError(f"{config.cluster.task} lost a peer")
+            raise PeerLostError(config.cluster.task)
     logs.say(f"this task took {progress.taken} steps")
 
 
 def _take_steps(
     training: Training,
-    progress: Progress,
-    leader: Leader | None,
+    progress: ProgressTracker,
+    leader: Leader,
     stop: signals.StopRequest,
     until: int | None,
 ) -> Steps | None:
     """Returns the last ones, if no more could be taken."""
     pace, without_advance = 1, 0
-    while not stop and (until is None or progress.step < until):
-        if leader and leader.has_seen_enough:
-            break
-        count, summarize = leader.plan(progress.step, pace) if leader else (pace, False)
+    while not (stop or leader.has_seen_enough) and (until is None or progress.step < until):
+        count, summarize = leader.plan(progress.step, pace)
         started = time.monotonic()
         steps = training.run(count, summarize=summarize)
         pace = next_pace(pace, steps.taken, time.monotonic() - started)
@@ -103,8 +100,7 @@ def _take_steps(
         if steps.loss is not None and math.isnan(steps.loss):
             raise NanError("the loss", steps.global_step)
         progress.add(steps)
-        if leader:
-            leader.after(steps)
+        leader.after(steps)
         if has_advanced:
             watchdog.beat(_TRAINING)
         if steps.finished or steps.interrupted:

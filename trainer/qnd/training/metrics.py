@@ -1,13 +1,13 @@
 """An evaluation's results as single numbers, which logs, curves and a job's status can hold."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from qnd.process import logs
+from qnd.process import exits, logs
+from qnd_api.progress import EvaluationLine
 
 # Room for a value for each of ImageNet's classes. A table of them all would flood the log.
 MAX_ELEMENTS = 1024
@@ -24,13 +24,15 @@ def as_scalars(results: Mapping[str, Any]) -> dict[str, float]:
         if value.ndim == 0:
             scalars[name] = float(value)
         elif value.size > MAX_ELEMENTS:
-            _warn_of_size(name, value.size)
+            size = f"{value.size} values, over {MAX_ELEMENTS}"
+            logs.warn_once(f"{name} has {size}: it is returned, but not reported")
         else:
             for index, element in np.ndenumerate(value):
                 elements["_".join([name, *map(str, index)])] = float(element)
     return scalars | {name: value for name, value in elements.items() if name not in scalars}
 
 
-@functools.cache
-def _warn_of_size(name: str, size: int) -> None:
-    logs.warn(f"{name} has {size} values, over {MAX_ELEMENTS}: it is returned, but not reported")
+def report(step: int, metrics: Mapping[str, float]) -> None:
+    """In the log, and as the task's result."""
+    exits.record(metrics=metrics, metrics_step=step)
+    logs.line(EvaluationLine(step=step, metrics=metrics))

@@ -1,17 +1,20 @@
 """A training task's progress, as log lines and as its result."""
 
+import os
 import time
+from typing import Any
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps
-from qnd.process import exits, host_link, logs
+from qnd.process import exits, logs, supervisor_link
 from qnd.training.time_shares import TimeShares
-from qnd_api.progress import ProgressLine
+from qnd_api import variables
+from qnd_api.progress import ProgressLine, attempt_tag
 
 SECONDS_PER_LINE = 1.0
 
 
-class Progress:
+class ProgressTracker:
     def __init__(
         self, *, step: int, steps: int | None, resumed_from: int | None, config: RunConfig
     ) -> None:
@@ -30,22 +33,21 @@ class Progress:
 
     def add(self, steps: Steps) -> None:
         is_first = self.taken == 0 and steps.taken > 0
-        self.step = steps.global_step
         self.taken += steps.taken
         self._examples += steps.examples
         if steps.taken:
             self.shares.add(steps.waits)
         if steps.loss is not None:
             self.loss = steps.loss
-        self._record()
+        self.reach(steps.global_step)
         if is_first:
-            host_link.note_step()
+            supervisor_link.note_step()
             self.print()
         else:
             self.print_if_due()
 
     def reach(self, step: int) -> None:
-        """Take note of the other tasks' steps."""
+        """Counts the other tasks' steps too."""
         self.step = step
         self._record()
 
@@ -67,25 +69,20 @@ class Progress:
             examples = (self.step - self._printed_step) * self._examples / self.taken
             self._rate = examples / (now - self._printed_time)
         self._printed_step, self._printed_time = self.step, now
-        logs.line(
-            ProgressLine(
-                step=self.step,
-                steps=self._steps,
-                loss=self.loss,
-                examples_per_second=self._rate,
-                shares=self.shares.own,
-                checkpoint=self.checkpoint,
-                resumed_from=self._resumed_from,
-                crashes=host_link.crashes(),
-            )
-        )
+        state = self._state()
+        if state["crashes"]:
+            state["attempt"] = attempt_tag(os.environ.get(variables.ATTEMPT_ID, ""))
+        logs.line(ProgressLine(examples_per_second=self._rate, shares=self.shares.own, **state))
 
     def _record(self) -> None:
-        exits.record(
-            step=self.step,
-            steps=self._steps,
-            loss=self.loss,
-            checkpoint=self.checkpoint,
-            resumed_from=self._resumed_from,
-            crashes=host_link.crashes(),
-        )
+        exits.record(**self._state())
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "steps": self._steps,
+            "loss": self.loss,
+            "checkpoint": self.checkpoint,
+            "resumed_from": self._resumed_from,
+            "crashes": supervisor_link.crashes(),
+        }

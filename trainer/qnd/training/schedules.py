@@ -7,7 +7,7 @@ from collections.abc import Callable
 SECONDS_PER_CALL = 0.25
 
 
-class Every:
+class Interval:
     """Due at each multiple of `steps`, or `seconds` after the last time. With neither, never."""
 
     def __init__(

@@ -52,7 +52,7 @@ class TimeShares:
 
     def add(self, waits: Sequence[Waits]) -> None:
         """After some steps. The time up to the first is no part of training."""
-        self._waits, now, samples = waits, self._clock(), self._samples
+        self._waits, now, samples = waits or self._waits, self._clock(), self._samples
         if not waits or (samples and now - samples[-1][0] < WINDOW_SECONDS / _SAMPLES):
             return
         samples.append((now, self._totals()))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from qnd.contracts.engine import Merge
 from qnd.engines.graph.hooks import HookRunner, run_batches
-from qnd.engines.graph.model import Model
+from qnd.engines.graph.model import GraphModel
 from qnd.process.errors import UserError
 from qnd.runtime.operations import ASSIGNMENTS, ancestors
 
@@ -16,7 +16,7 @@ v1 = tf.compat.v1
 
 
 def evaluate(
-    model: Model,
+    model: GraphModel,
     session: Any,
     hooks: HookRunner,
     steps: int | None,

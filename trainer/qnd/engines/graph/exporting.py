@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.contracts.engine import InputFn
-from qnd.engines.graph.model import Model
+from qnd.engines.graph.model import GraphModel
 from qnd.export import PredictOutput, TensorServingInputReceiver
 from qnd.process.errors import UserError
 from qnd.runtime.operations import ancestors
@@ -58,7 +58,7 @@ class ServingInput:
         }
 
 
-def export(model: Model, inputs: ServingInput, session: Any, folder: str) -> None:
+def export(model: GraphModel, inputs: ServingInput, session: Any, folder: str) -> None:
     given = dict(model.spec.export_outputs or {})
     if not all(isinstance(output, PredictOutput) for output in given.values()):
         raise UserError("export_outputs may hold only qnd.export.PredictOutput")

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.engines.graph.model import Model
-from qnd.inputs.reading import running_queues
+from qnd.engines.graph.model import GraphModel
+from qnd.inputs.iterators import running_queues
 from qnd.process.errors import UserError
 
 train = tf.compat.v1.train
@@ -70,7 +70,7 @@ class HookRunner:
 
 
 def run_batches(
-    model: Model, session: Any, fetches: Any, hooks: HookRunner, steps: int | None = None
+    model: GraphModel, session: Any, fetches: Any, hooks: HookRunner, steps: int | None = None
 ) -> Iterator[Any]:
     """The fetches for each batch of the input, until it ends or a hook asks to stop."""
     with running_queues(session, model.input_init) as check_input:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.runtime import internals
+from qnd.adapter import keras_names, tf_graphs
 from qnd.runtime.operations import ASSIGNMENTS, ancestors, in_order
 
 
@@ -24,7 +24,7 @@ def tracked() -> Iterator[list[Any]]:
             variables.append(next_creator(**options))
         return variables[-1]
 
-    with internals.fresh_names(), tf.variable_creator_scope(create):
+    with keras_names.fresh_names(), tf.variable_creator_scope(create):
         yield variables
 
 
@@ -34,7 +34,7 @@ def _layer_scope() -> str:
     Keras 3 opens a layer's scope again for each call, and the graph numbers the repeats. So the
     second layer's kernel would be dense_1_1/kernel, and differ between modes that differ in calls.
     """
-    layers = internals.open_layer_names()
+    layers = keras_names.open_layer_names()
     scopes = tf.compat.v1.get_default_graph().get_name_scope().split("/")
     users = scopes[: max(0, len(scopes) - len(layers))]
     return "".join(f"{name}/" for name in (*users, *layers) if name)
@@ -75,6 +75,6 @@ def _keep_program_order(uses: list[Any], updates: list[Any]) -> None:
             reads.append(op)
         elif op in updates:
             for read in reads:
-                internals.add_control_inputs(read, last)
-            internals.add_control_inputs(op, [*last, *reads])
+                tf_graphs.add_control_inputs(read, last)
+            tf_graphs.add_control_inputs(op, [*last, *reads])
             last, reads = [op], []

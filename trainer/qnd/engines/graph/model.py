@@ -7,25 +7,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.cluster.tasks import PS
+from qnd.adapter import tf1_variables
+from qnd.contracts.cluster import PS
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import InputFn, Split
 from qnd.contracts.model_function import SpreadModel
 from qnd.contracts.spec import EstimatorSpec, ModeKeys
 from qnd.engines.graph import keras_layers, lazy_adam, tables
-from qnd.inputs.calling import call_input_fn
+from qnd.inputs.iterators import batch_size_of, next_batch
 from qnd.inputs.pipeline import Stream
-from qnd.inputs.reading import batch_size_of, next_batch
+from qnd.inputs.source_fn import call_input_fn
 from qnd.process.arguments import asked_for
 from qnd.process.errors import UserError
-from qnd.runtime import internals, large_tables, seeding, stopwatch
-from qnd.storage import checkpoints, damage, pieces
+from qnd.runtime import large_tables, seeding, step_timing
+from qnd.storage import checkpoints, integrity, tensor_slices
 
 v1 = tf.compat.v1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class GraphModel:
     graph: Any
     spec: EstimatorSpec
     # None in infer mode.
@@ -37,7 +38,7 @@ class Model:
     # What a `Split` has taken from the batch.
     keys: Any = ()
     # How far a batch takes its reader in the data. None if that cannot be told.
-    mark: Any
+    offset: Any
     # To run with every batch.
     updates: list[Any]
     input_init: list[Any]
@@ -54,20 +55,20 @@ class Model:
                 self.saver.save(session, prefix, write_meta_graph=False, write_state=False)
 
         rows = {name: table.rows(session) for name, table in self.tables.items()}
-        return pieces.write(checkpoint, write, rows)
+        return tensor_slices.write(checkpoint, write, rows)
 
     def restore(self, session: Any, checkpoint: str, only: list[Any] | None = None) -> None:
         # First, since a variable takes a value of another shape without a word. The slices of a
         # partitioned variable are saved under the name of the whole.
         variables = only or self.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
-        shapes = {v.op.name: v.shape for v in variables if not internals.is_slice(v)}
+        shapes = {v.op.name: v.shape for v in variables if not tf1_variables.is_slice(v)}
         checkpoints.check_fit(
             checkpoint, shapes | {n: t.spec.shape for n, t in self.tables.items()}
         )
         for name, table in self.tables.items():
             table.load(session, checkpoint, name)
         with self.graph.as_default():
-            damage.reading(checkpoint, lambda prefix: self.saver.restore(session, prefix))
+            integrity.read(checkpoint, lambda prefix: self.saver.restore(session, prefix))
 
 
 def build_model(
@@ -78,7 +79,7 @@ def build_model(
     params: Mapping[str, Any],
     noise: int = 0,
     split: Split | None = None,
-) -> Model:
+) -> GraphModel:
     """`noise` sets this graph's random numbers apart from other tasks' and from earlier runs'."""
     cluster = config.cluster
     # Only training is spread out. An evaluation reads its checkpoint in one process.
@@ -96,10 +97,10 @@ def build_model(
         with v1.device(placement):
             global_step = v1.train.create_global_step()
         with v1.device(f"{device}/cpu:0"), tf.name_scope("input"):
-            returned, mark = call_input_fn(input_fn, mode, config, params), None
+            returned, offset = call_input_fn(input_fn, mode, config, params), None
             if isinstance(returned, Stream):
-                (marks, batch), input_init = next_batch(returned.dataset)
-                mark = tf.reduce_max(marks)
+                (offsets, batch), input_init = next_batch(returned.dataset)
+                offset = tf.reduce_max(offsets)
             else:
                 batch, input_init = next_batch(returned)
             batch_size = batch_size_of(batch)
@@ -125,7 +126,7 @@ def build_model(
             loss = None if mode == ModeKeys.PREDICT else tf.reshape(spec.loss, [])
         # After the model, since an operation's place in the graph decides its random numbers.
         with v1.device(f"{device}/cpu:0"):
-            seconds_for_input = stopwatch.time_to_read(batch) if is_training else None
+            seconds_for_input = step_timing.time_to_read(batch) if is_training else None
         updates = keras_layers.state_updates(keras_variables)
         large: dict[str, tables.Table] = {}
         if ps_tasks:
@@ -139,7 +140,7 @@ def build_model(
         # Not sharded and on this task, so that no ps needs to see the output folder.
         with v1.device(f"{device}/cpu:0"):
             saver = v1.train.Saver(sharded=False, max_to_keep=None)
-        return Model(
+        return GraphModel(
             graph=graph,
             spec=spec,
             loss=loss,
@@ -148,7 +149,7 @@ def build_model(
             batch_size=batch_size,
             seconds_for_input=seconds_for_input,
             keys=keys,
-            mark=mark,
+            offset=offset,
             updates=updates,
             tables=large,
             input_init=input_init,

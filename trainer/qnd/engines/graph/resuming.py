@@ -5,22 +5,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.engines.graph.model import Model
+from qnd.adapter import tf1_variables
+from qnd.engines.graph.model import GraphModel
 from qnd.process import logs
-from qnd.runtime import internals, operations
+from qnd.runtime import operations
 from qnd.storage import checkpoints
 
 v1 = tf.compat.v1
 
 
-def resume(model: Model, session: Any, checkpoint: str) -> None:
+def resume(model: GraphModel, session: Any, checkpoint: str) -> None:
     variables = model.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     saved = checkpoints.shapes_in(checkpoint)
     forward = operations.ancestors(model.loss.op)
     fresh = [
         each
         for each in variables
-        if internals.whole_of(each)[0] not in saved
+        if tf1_variables.whole_of(each)[0] not in saved
         and each is not model.global_step
         and not each.trainable
         and (each.op not in forward or "seed_generator_state" in each.op.name)
@@ -52,7 +53,7 @@ def resume(model: Model, session: Any, checkpoint: str) -> None:
             logs.say(f"using the script's learning rate of {now:g}, not the saved {before:g}")
 
 
-def _is_fixed_rate(variable: Any, model: Model) -> bool:
+def _is_fixed_rate(variable: Any, model: GraphModel) -> bool:
     """A learning rate that is a variable, though nothing but its initializer ever sets it."""
     if "learning_rate" not in variable.op.name or variable.trainable or variable.shape.rank:
         return False

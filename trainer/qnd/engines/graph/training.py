@@ -8,16 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.contracts.config import RunConfig
+from qnd.contracts.data_position import EPOCH, DataPosition
 from qnd.contracts.engine import EXCHANGE, INPUT, Snapshot, Steps
-from qnd.contracts.place import EPOCH, Place
 from qnd.engines.graph import resuming, warm_start
 from qnd.engines.graph.hooks import HookRunner
-from qnd.engines.graph.looping import make_loop
-from qnd.engines.graph.model import Model
-from qnd.inputs.epochs import Reading
-from qnd.inputs.reading import running_queues
+from qnd.engines.graph.model import GraphModel
+from qnd.engines.graph.step_loop import make_loop
+from qnd.inputs.epochs import ReaderState
+from qnd.inputs.iterators import running_queues
 from qnd.process.errors import UserError
-from qnd.runtime import operations, startup, stopwatch
+from qnd.runtime import operations, startup, step_timing
 from qnd.runtime.sessions import DroppableSession
 from qnd_api.progress import MAX_STEP
 
@@ -29,17 +29,17 @@ class SessionTraining:
 
     def __init__(
         self,
-        model: Model,
+        model: GraphModel,
         hooks: HookRunner,
         config: RunConfig,
-        reading: Reading,
+        reader_state: ReaderState,
         target: str = "",
         session_config: Any = None,
     ) -> None:
-        self._model, self._hooks, self._reading = model, hooks, reading
+        self._model, self._hooks, self._reader_state = model, hooks, reader_state
         self._warm_start = config.warm_start
         self._stops_at_epochs = config.eval_every_epoch
-        self.has_marks, self.mark = model.mark is not None, int(reading.mark)
+        self.has_offsets, self.offset = model.offset is not None, int(reader_state.offset)
         device = config.cluster.task.device if target else ""
         self.input_spec = tf.nest.map_structure(tf.type_spec_from_value, model.batch)
         self.input_has_ended = False
@@ -49,20 +49,16 @@ class SessionTraining:
         self._until = MAX_STEP
         # A resumed reader may well have nothing left.
         self._has_read = (
-            self.mark > reading.place.first_epoch * EPOCH or reading.place.is_within_an_epoch
+            self.offset > reader_state.position.first_epoch * EPOCH
+            or reader_state.position.is_within_an_epoch
         )
         with model.graph.as_default(), v1.device(device):
             train_op = tf.group(model.spec.train_op, *model.updates)
             with tf.control_dependencies([train_op]), v1.colocate_with(model.global_step):
                 step_after = model.global_step.read_value()
-            mark = tf.constant(self.mark, tf.int64) if model.mark is None else model.mark
-            self._fetches = [
-                step_after,
-                model.loss,
-                model.batch_size,
-                mark,
-                model.seconds_for_input,
-            ]
+            offset = tf.constant(self.offset, tf.int64) if model.offset is None else model.offset
+            waited = model.seconds_for_input
+            self._fetches = [step_after, model.loss, model.batch_size, offset, waited]
             self._computing = _time_to_compute(train_op, model.batch) if target else []
             summary = v1.summary.merge_all()
             self._summary = tf.constant(b"") if summary is None else summary
@@ -95,9 +91,8 @@ class SessionTraining:
     def join(self, until: int | None) -> int:
         """Get ready to train a model whose variables have their values."""
         self._until, session = MAX_STEP if until is None else until, self._session
-        self._check_input = self._stack.enter_context(
-            running_queues(session, self._model.input_init)
-        )
+        queues = running_queues(session, self._model.input_init)
+        self._check_input = self._stack.enter_context(queues)
         self._hooks.attach(session)
         fetches = [*self._fetches, *self._computing]
         self._step = self._hooks.make_callable(session, fetches)
@@ -111,33 +106,30 @@ class SessionTraining:
     def run(self, steps: int, *, summarize: bool) -> Steps:
         taken = examples = 0
         loss, summary = None, b""
-        until_mark = (self.mark // EPOCH + 1) * EPOCH if self._stops_at_epochs else MAX_STEP
+        until_offset = (self.offset // EPOCH + 1) * EPOCH if self._stops_at_epochs else MAX_STEP
         while taken < steps and not self._hooks.stop_requested:
             # The model's own summaries are made with the last step, which so runs by itself.
             plain = steps - taken - (summarize and self._has_summary)
-            started, busy = time.monotonic(), []
+            started, count, busy = time.monotonic(), 1, []
             try:
                 if self._loop and plain:
-                    count, size, waited, step, loss, mark = self._loop.run(
-                        self._session, plain, self._until, until_mark
+                    count, size, waited, step, loss, offset = self._loop.run(
+                        self._session, plain, self._until, until_offset
                     )
                 elif plain:
-                    count, (step, loss, size, mark, waited, *busy) = 1, self._step()
+                    step, loss, size, offset, waited, *busy = self._step()
                 else:
-                    count, (summary, step, loss, size, mark, waited, *busy) = (
-                        1,
-                        self._summarized_step(),
-                    )
+                    summary, step, loss, size, offset, waited, *busy = self._summarized_step()
             except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
                 taken += self._end_input()
                 break
-            self._has_read, self._last_step, self.mark = True, int(step), int(mark)
+            self._has_read, self._last_step, self.offset = True, int(step), int(offset)
             self._waits[INPUT] += float(waited)
             if busy:
                 rest = max(0, time.monotonic() - started - float(waited + busy[0]))
                 self._waits[EXCHANGE] = self._waits.get(EXCHANGE, 0) + rest
             taken, examples = taken + int(count), examples + int(size)
-            if math.isnan(loss) or step >= self._until or mark >= until_mark:
+            if math.isnan(loss) or step >= self._until or offset >= until_offset:
                 break
         return Steps(
             global_step=self._last_step,
@@ -146,7 +138,7 @@ class SessionTraining:
             loss=None if loss is None else float(loss),
             summary=summary if summarize else None,
             waits=[dict(self._waits)],
-            ends_epoch=self.mark >= until_mark and not self.input_has_ended,
+            ends_epoch=self.offset >= until_offset and not self.input_has_ended,
             finished=self.input_has_ended or self._hooks.stop_requested,
         )
 
@@ -158,7 +150,7 @@ class SessionTraining:
         if not (self._has_read or untold):
             raise UserError("this task's training input holds no examples") from None
         self._last_step, self.input_has_ended = step, True
-        self.mark = self._reading.place.end_epoch * EPOCH
+        self.offset = self._reader_state.position.end_epoch * EPOCH
         return untold
 
     def halt(self, *, stopping: bool) -> int:
@@ -166,16 +158,16 @@ class SessionTraining:
         return self.global_step()
 
     @property
-    def place(self) -> Place | None:
-        return self._reading.place.at([self.mark]) if self.has_marks else None
+    def position(self) -> DataPosition | None:
+        return self._reader_state.position.at([self.offset]) if self.has_offsets else None
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(write=self.write, nan_variable=self.nan_variable, place=self.place)
+        return Snapshot(write=self._write, nan_variable=self._nan_variable, position=self.position)
 
-    def write(self, checkpoint: str) -> None:
+    def _write(self, checkpoint: str) -> None:
         self._poisoned_table = self._model.save(self._session, checkpoint)
 
-    def nan_variable(self) -> str | None:
+    def _nan_variable(self) -> str | None:
         found = self._session.run(self._has_nan)
         return next((name for name, has_nan in found.items() if has_nan), self._poisoned_table)
 
@@ -187,9 +179,9 @@ class SessionTraining:
 def _time_to_compute(train_op: Any, batch: Any) -> list[Any]:
     """Nothing for TensorFlow 1's control flow, where an operation may never run."""
     step = operations.ancestors(train_op)
-    if any(op.type in ("Switch", "RefSwitch", "VariableV2") for op in step):
+    if any(op.type in operations.TF1_ONLY for op in step):
         return []
-    return [stopwatch.time_to_compute(step, batch)]
+    return [step_timing.time_to_compute(step, batch)]
 
 
 def _has_nan(variable: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.adapter import tf1_variables
 from qnd.contracts.config import WarmStartSettings
-from qnd.engines.graph.model import Model
+from qnd.engines.graph.model import GraphModel
 from qnd.process.errors import UserError
-from qnd.runtime import internals
-from qnd.storage import checkpoints, damage, warm_start
+from qnd.storage import checkpoints, integrity, warm_start
 
 v1 = tf.compat.v1
 
@@ -22,7 +22,7 @@ _COUNTERS = re.compile(
 _AVERAGE = "ExponentialMovingAverage"
 
 
-def load(settings: WarmStartSettings, model: Model, session: Any) -> None:
+def load(settings: WarmStartSettings, model: GraphModel, session: Any) -> None:
     """The variables must have their initial values already."""
     source = warm_start.locate(settings)
     if source.endswith(warm_start.KERAS_FILES):
@@ -30,7 +30,7 @@ def load(settings: WarmStartSettings, model: Model, session: Any) -> None:
             f"a graph model cannot start from the Keras file {source}: give a checkpoint"
         )
     variables = model.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
-    parts = [(variable, *internals.whole_of(variable)) for variable in variables]
+    parts = [(variable, *tf1_variables.whole_of(variable)) for variable in variables]
     shapes = {name: shape for _, name, shape, _ in parts}
     trained = {name for variable, name, _, _ in parts if variable.trainable}
     own = {n: shape for n, shape in shapes.items() if n in trained or _is_weight(n, trained)}
@@ -49,7 +49,7 @@ def load(settings: WarmStartSettings, model: Model, session: Any) -> None:
                     initializer, {initializer.inputs[1]: value[region] if region else value}
                 )
 
-    damage.reading(source, assign)
+    integrity.read(source, assign)
     for name in model.tables.keys() & found.keys():
         model.tables[name].load(session, source, found[name])
 

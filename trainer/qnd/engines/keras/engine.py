@@ -8,32 +8,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from qnd.cluster.tasks import PS, WORKER
+from qnd.contracts.cluster import PS, WORKER
 from qnd.contracts.config import RunConfig
+from qnd.contracts.data_position import DataPosition
 from qnd.contracts.engine import Hooks, InputFn, Merge, Split, Training
 from qnd.contracts.model_function import KerasModel
-from qnd.contracts.place import Place
 from qnd.contracts.spec import ModeKeys
-from qnd.engines.keras import (
-    coordinated,
-    exporting,
-    gathering,
-    learnt,
-    models,
-    rescue,
-    stand_ins,
-    starting,
-    state,
-)
-from qnd.engines.keras.evaluating import Evaluator
+from qnd.distributed import collectives, parameter_server
+from qnd.engines.keras import coordinated, starting
+from qnd.engines.keras.evaluating import KerasEvaluator
 from qnd.engines.keras.mirrored import MirroredTraining
-from qnd.inputs.calling import SourceFn, call_input_fn
-from qnd.inputs.feed import Feed
-from qnd.inputs.reading import iterating
+from qnd.inputs.iterators import iterating
+from qnd.inputs.source_fn import SourceFn, call_input_fn
+from qnd.inputs.training_input import TrainingInput
 from qnd.inputs.tuning import tuned, unconverted
+from qnd.keras_model import building, exporting, rollback, state, vocabularies
+from qnd.keras_model.embeddings import sharded
 from qnd.process import logs
 from qnd.process.errors import UserError
-from qnd.runtime import seeding, servers, startup
+from qnd.runtime import seeding, startup
 from qnd.storage import input_signature
 
 # No copy of a larger model is kept between evaluations, or made only to be saved.
@@ -45,9 +38,9 @@ _MAX_MESSAGE_BYTES = 2 << 30
 class KerasEngine:
     def __init__(self, recipe: KerasModel, config: RunConfig, params: Mapping[str, Any]) -> None:
         self._config, self._params = config, params
-        self._builder = models.Builder(recipe, config, params)
+        self._builder = building.Builder(recipe, config, params)
         # By the input's form, and by what the layers have learnt, which a traced step holds fast.
-        self._evaluators: dict[tuple[str, int], Evaluator] = {}
+        self._evaluators: dict[tuple[str, int], KerasEvaluator] = {}
         self._predictors: dict[tuple[str, str], Any] = {}
         self._trained_on: Any = None
         self._mirrored: MirroredTraining | None = None
@@ -63,15 +56,15 @@ class KerasEngine:
         return cluster.task.role == PS or bool(is_lent)
 
     def serve(self) -> None:
-        servers.serve(self._config.replace(cluster=self._config.cluster.led_by_master()))
+        parameter_server.serve(self._config.replace(cluster=self._config.cluster.led_by_master()))
 
     @contextmanager
     def training(
-        self, input_fn: InputFn, hooks: Hooks = (), saved: Place | None = None
+        self, input_fn: InputFn, hooks: Hooks = (), saved: DataPosition | None = None
     ) -> Iterator[Training]:
         _refuse(hooks)
         seeding.seed_training(self._config.tf_random_seed)
-        with self._training(Feed(input_fn, self._config, self._params, saved)) as training:
+        with self._training(TrainingInput(input_fn, self._config, self._params, saved)) as training:
             self._trained_on, self._live_variables = training.input_spec, training.variables
             self._mirrored = training if isinstance(training, MirroredTraining) else None
             try:
@@ -82,7 +75,9 @@ class KerasEngine:
                 self._mirrored = None
 
     @contextmanager
-    def _training(self, feed: Feed) -> Iterator[MirroredTraining | coordinated.CoordinatedTraining]:
+    def _training(
+        self, feed: TrainingInput
+    ) -> Iterator[MirroredTraining | coordinated.CoordinatedTraining]:
         cluster, builder = self._config.cluster, self._builder
         trainers = cluster.trainers
         if cluster.tasks(PS):
@@ -93,14 +88,14 @@ class KerasEngine:
                 else:
                     logs.warn("a Keras model's ps serve only workers, so the master trains alone")
                     yield MirroredTraining(builder, feed, 0, 1)
-                servers.release(self._config.replace(cluster=cluster.led_by_master()))
+                parameter_server.release(self._config.replace(cluster=cluster.led_by_master()))
         elif len(trainers) > 1:
             with startup.reporting_lost_peers(cluster.task, "a peer"):
-                gathering.connect(cluster)
+                collectives.connect(cluster)
                 training = MirroredTraining(
                     builder, feed, trainers.index(cluster.task), len(trainers)
                 )
-                with rescue.hearing_of_lost_peers():
+                with rollback.hearing_of_lost_peers():
                     try:
                         yield training
                     finally:
@@ -131,20 +126,20 @@ class KerasEngine:
         return results
 
     @contextmanager
-    def _for_evaluation(self, spec: Any, checkpoint: str) -> Iterator[tuple[Evaluator, int]]:
+    def _for_evaluation(self, spec: Any, checkpoint: str) -> Iterator[tuple[KerasEvaluator, int]]:
         def build(model: Any) -> None:
-            models.check_batch(spec)
-            models.build_to_evaluate(model, spec)
+            building.check_batch(spec)
+            building.build_to_evaluate(model, spec)
 
-        saved = state.Saved(checkpoint)
-        key = str(spec), learnt.digest(saved)
+        saved = state.SavedValues(checkpoint)
+        key = str(spec), vocabularies.digest(saved)
         if key not in self._evaluators:
-            with stand_ins.on_disk():
+            with sharded.on_disk():
                 model = self._for_use(saved, build, "test_step", spec)
-            if not stand_ins.suit_evaluation(model, spec):
+            if not sharded.suit_evaluation(model, spec):
                 model = self._for_use(saved, build, "test_step", spec)
             self._evaluators = {k: v for k, v in self._evaluators.items() if k[0] != key[0]}
-            self._evaluators[key] = Evaluator(model, spec)
+            self._evaluators[key] = KerasEvaluator(model, spec)
         with self._holding(self._evaluators[key].model, saved):
             yield self._evaluators[key], int(saved[state.STEP])
 
@@ -174,7 +169,7 @@ class KerasEngine:
                 yield _as_arrays((keys, self._predictors[key](batch)))
 
     def save_model(self, folder: str, checkpoint: str) -> None:
-        saved = state.Saved(checkpoint)
+        saved = state.SavedValues(checkpoint)
         if self._config.cluster.tasks(PS) and saved.largest_bytes() > _MAX_MESSAGE_BYTES:
             logs.say("not writing model.keras, which needs whole tables in memory: use --export")
             return
@@ -182,9 +177,9 @@ class KerasEngine:
             exporting.save(model, folder)
             return
         built = self._builder.for_training(
-            self._training_input(checkpoint), prepare=lambda model: learnt.load(model, saved)
+            self._training_input(checkpoint), prepare=lambda model: vocabularies.load(model, saved)
         )
-        state.State(built.model, built.optimizers).load_result(saved)
+        state.ModelState(built.model, built.optimizers).load_result(saved)
         exporting.save(built.model, folder)
 
     def export(self, folder: str, checkpoint: str, receiver_fn: InputFn | None) -> None:
@@ -203,17 +198,17 @@ class KerasEngine:
         def build(model: Any) -> None:
             model(tf.nest.map_structure(_symbolic, features))
 
-        saved = state.Saved(checkpoint)
+        saved = state.SavedValues(checkpoint)
         model = self._for_use(saved, build, "predict_step", (features,))
         with self._holding(model, saved):
             yield model
 
     @contextmanager
-    def _holding(self, model: Any, saved: state.Saved) -> Iterator[None]:
+    def _holding(self, model: Any, saved: state.SavedValues) -> Iterator[None]:
         """Layers that were made outside the model's function also serve the model in training."""
         live = {id(variable) for variable in self._live_variables()}
         shared = [(each, each.numpy()) for each in model.variables if id(each) in live]
-        state.State(model).load_result(saved)
+        state.ModelState(model).load_result(saved)
         try:
             yield
         finally:
@@ -221,20 +216,20 @@ class KerasEngine:
                 variable.assign(value)
 
     def _for_use(
-        self, saved: state.Saved, build: Callable[[Any], None], step: str, batch: Any
+        self, saved: state.SavedValues, build: Callable[[Any], None], step: str, batch: Any
     ) -> Any:
         """A model with the variables that its `step` needs, which `build` makes for Keras' own."""
         with self._builder.afresh() as model:
-            learnt.load(model, saved)
+            vocabularies.load(model, saved)
             # Only its own step knows which layers there are, and what each is given.
-            if models.overrides(model, "train_step"):
+            if building.overrides(model, "train_step"):
                 trained_on = self._training_input(saved.checkpoint)
                 if trained_on is not None:
-                    models.complete(model, trained_on)
-            if models.overrides(model, step):
-                models.trace_once(getattr(model, step), batch)
-            elif models.overrides(model, "call"):
-                with models.fitting():
+                    building.complete(model, trained_on)
+            if building.overrides(model, step):
+                building.trace_once(getattr(model, step), batch)
+            elif building.overrides(model, "call"):
+                with building.fitting():
                     build(model)
             else:
                 purpose = "be evaluated" if step == "test_step" else "infer or be exported"

@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.contracts.engine import Merge
-from qnd.engines.keras import metrics
-from qnd.inputs.reading import batch_size_of
+from qnd.inputs.iterators import batch_size_of
+from qnd.keras_model import metrics
 from qnd.process.errors import UserError
 from qnd.runtime import large_tables
 
 
-class Evaluator:
+class KerasEvaluator:
     def __init__(self, model: Any, spec: Any) -> None:
         self.model = model
         self._running: set[str] = set()

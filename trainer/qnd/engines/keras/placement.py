@@ -1,18 +1,22 @@
 """A Keras model whose variables live on ps, and its step as a worker runs it."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from qnd.engines.keras import metrics, slots, splitting, stand_ins
-from qnd.engines.keras.stepping import Stepper
-from qnd.inputs.reading import batch_size_of
-from qnd.runtime import internals, stopwatch
+from qnd.adapter import keras_optimizers, keras_variables
+from qnd.engines.keras.stepping import Stepper, inputs_of
+from qnd.keras_model import metrics
+from qnd.keras_model.embeddings import sharded
+from qnd.keras_model.step import batches
+from qnd.keras_model.step.function import SplitFunction
+from qnd.keras_model.step.shards import LocalShares
+from qnd.runtime import step_timing
 
 
 @contextmanager
@@ -26,70 +30,46 @@ def on_ps(devices: Sequence[str]) -> Iterator[None]:
         with tf.init_scope(), tf.device(next(turns) if beside is None else beside.device):
             return next_creator(**options)
 
-    with slots.tracking() as slot_owner, tf.variable_creator_scope(create):
+    with keras_optimizers.making_slots() as slot_owner, tf.variable_creator_scope(create):
         yield
 
 
-@dataclass
-class _Relay:
-    """Peers that share one model: each passes its gradients on, and the last applies the sum."""
+def on_worker(stepper: Stepper) -> Callable[[Any], Any]:
+    """The step on one batch, to be traced."""
 
-    # For each time that the step applies gradients, the sum so far.
-    sums: list[list[Any]]
-    is_last: bool
-    applied: Iterator[int] = field(default_factory=itertools.count)
-
-    def gradients(self, own: Sequence[Any]) -> list[Any] | None:
-        at = next(self.applied)
-        if at == len(self.sums):
-            self.sums.append(list(own))
-        else:
-            self.sums[at] = [_add(*pair) for pair in zip(self.sums[at], own, strict=True)]
-        return self.sums[at] if self.is_last else None
-
-    def total(self, own: Any) -> None:
-        pass
-
-    concatenated = total
-
-
-def _add(first: Any, second: Any) -> Any:
-    if not isinstance(first, tf.IndexedSlices):
-        return first + second
-    values = tf.concat([first.values, second.values], 0)
-    return tf.IndexedSlices(
-        values, tf.concat([first.indices, second.indices], 0), first.dense_shape
-    )
-
-
-def worker_step(stepper: Stepper, spec: Any, devices: Sequence[str], kind: splitting.Kind) -> Any:
-    """A function of a batch for each device. It gives their logs, and its seconds of work."""
-
-    def step(*batches: Any) -> Any:
-        stand_ins.begin_step(stepper.model)
+    def step(batch: Any) -> Any:
+        sharded.begin_step(stepper.model)
         with ExitStack() as stack:
             # The metrics on the ps would mix all workers' batches, and change while they are read.
             for variable in metrics.variables_of(stepper.model):
                 zeros = tf.zeros(variable.shape, variable.dtype)
-                stack.enter_context(internals.held_locally(variable, zeros))
-            if len(batches) == 1:
-                return stepper.step(batches[0], None)
-            sizes = [tf.cast(batch_size_of(batch), tf.float32) for batch in batches]
-            sums: list[list[Any]] = []
-            for rank, (device, batch) in enumerate(zip(devices, batches, strict=True)):
-                part = splitting.Part(
-                    peers=_Relay(sums, is_last=rank == len(devices) - 1),
-                    rank=rank,
-                    replicas=len(devices),
-                    share=sizes[rank] / sum(sizes),
-                    kind=kind,
-                )
-                with tf.device(device):
-                    logs = stepper.step(batch, part)
-            return logs
+                stack.enter_context(keras_variables.held_locally(variable, zeros))
+            return stepper.step(batch)
 
-    def timed(*batches: Any) -> tuple[Any, Any]:
-        logs, graph = step(*batches), tf.compat.v1.get_default_graph()
-        return logs, stopwatch.time_to_compute(graph.get_operations())
+    return step
 
-    return tf.function(timed, [spec] * len(devices), autograph=False).get_concrete_function()
+
+def on_devices(split: SplitFunction, devices: Sequence[str]) -> Callable[..., Any]:
+    """The step on a batch for each device, as one batch."""
+
+    def step(*given: Any) -> Any:
+        inputs = inputs_of(split, batches.joined(given))
+        if not split.partition:
+            return split.emit_whole(inputs)[0]
+        shares = [
+            dataclasses.replace(split.even_share(inputs, rank, len(devices)), device=device)
+            for rank, device in enumerate(devices)
+        ]
+        return split.emit_split(inputs, LocalShares(shares))[0]
+
+    return step
+
+
+def timed(step: Callable[..., Any], specs: Sequence[Any]) -> Any:
+    """A concrete function that gives the step's logs, and its seconds of work."""
+
+    def function(*given: Any) -> tuple[Any, Any]:
+        logs, graph = step(*given), tf.compat.v1.get_default_graph()
+        return logs, step_timing.time_to_compute(graph.get_operations())
+
+    return tf.function(function, specs, autograph=False).get_concrete_function()

@@ -1,40 +1,35 @@
 """A copy of the model on one device, which takes many steps in one call with the other copies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from qnd.engines.keras import splitting
-from qnd.engines.keras.exchange import Member
-from qnd.engines.keras.stepping import Stepper
-from qnd.inputs.reading import batch_size_of
-from qnd.runtime import stopwatch
+from qnd.distributed.all_reduce import Communicator
+from qnd.engines.keras.stepping import Stepper, inputs_of
+from qnd.inputs.iterators import batch_size_of
+from qnd.keras_model.step.function import SplitFunction
+from qnd.keras_model.step.shards import LocalShares, Share
+from qnd.runtime import step_timing
 
 
-class Outcome(NamedTuple):
+class ReplicaResult(NamedTuple):
     taken: Any
-    # This replica's, in all its steps and in the last one of the job.
+    # Of all replicas, in all those steps.
     rows: Any
-    last_rows: Any
     logs: Any
-    mark: Any
-    # Whether any replica has more to read: at all, and before the mark to stop at.
+    offset: Any
+    # Whether this replica has more to read, and whether any has: at all, and before the stop.
+    has_rows: Any
     has_more: Any
     is_behind: Any
     seconds_for_input: Any
+    # Whether the last batches that the replicas have read are still to be pooled and stepped on.
+    is_pending: Any
+    element: Any
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    # Whether the replicas must tell each other before each step how many rows they have.
-    counts_rows: bool
-    kind: splitting.Kind
-    is_standard: bool
-
-
-class Turn(NamedTuple):
+class ReadToken(NamedTuple):
     """The queues that pass a token among a task's replicas, so that they read in one order."""
 
     own: Any
@@ -42,88 +37,138 @@ class Turn(NamedTuple):
 
 
 class Replica:
-    def __init__(self, stepper: Stepper, member: Member, *, reads_last: bool) -> None:
-        self.member, self.stepper = member, stepper
+    """Where the replicas' batches are the shares of one, each keeps its own and steps in a loop.
+
+    Any others are pooled first, outside the graph: text, ragged or sparse tensors, rows of unlike
+    lengths, and the batches that are left when some replica has run out.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        member: Communicator,
+        split: SplitFunction | None,
+        *,
+        reads_last: bool,
+    ) -> None:
+        """One that is alone has no `split`."""
+        self.member, self.stepper, self._split = member, stepper, split
         self._reads_last = reads_last
+        self._keeps_own = bool(split and split.partition and split.partition.batch.is_split)
+
+    def step_on_whole(self, batch: Any) -> Any:
+        """All replicas must be given the same batch."""
+        split = self._split
+        assert split
+        inputs = inputs_of(split, batch)
+        if split.partition and split.rows_of(inputs) >= self.member.size:
+            return split.call_split(inputs, self.member)
+        return split.call_whole(inputs)
 
     def trace(
-        self, iterator: Any, turn: Turn | None, rules: Rules, seed: int | None
-    ) -> Callable[[Any, Any], Any]:
-        """A function of the most steps to take and the mark to stop at, which gives an Outcome."""
+        self, iterator: Any, turn: ReadToken | None, *, counts_rows: bool
+    ) -> Callable[..., Any]:
+        """A function of the most steps to take and the offset to stop at.
 
-        def take_steps(count: Any, until_mark: Any) -> Outcome:
-            self.stepper.model.reset_metrics()
+        With `counts_rows`, the replicas tell each other before each step what they have read.
+        """
+
+        def take_steps(count: Any, until_offset: Any, resets: Any) -> ReplicaResult:
+            tf.cond(resets, self.stepper.model.reset_metrics, lambda: None)
             zero, yes = tf.constant(0, tf.int64), tf.constant(True)
-            first = Outcome(
-                zero, zero, zero, tf.zeros([0]), zero, yes, yes, tf.zeros([], tf.float64)
+            nothing = tf.experimental.Optional.empty(iterator.element_spec)
+            no_time = tf.zeros([], tf.float64)
+            first = ReplicaResult(
+                zero, zero, tf.zeros([0]), zero, yes, yes, yes, no_time, ~yes, nothing
             )
-            shapes = Outcome(*[tf.TensorShape([])] * len(first))._replace(
-                logs=tf.TensorShape([None])
+            shapes = ReplicaResult(*[tf.TensorShape([])] * len(first))._replace(
+                logs=tf.TensorShape([None]), element=tf.OptionalSpec(iterator.element_spec)
             )
             (outcome,) = tf.while_loop(
-                lambda now: (now.taken < count) & now.has_more & now.is_behind,
-                lambda now: (self._step(now, *self._read(iterator, turn), until_mark, rules),),
+                lambda now: (now.taken < count) & now.has_more & now.is_behind & ~now.is_pending,
+                lambda now: (
+                    self._step(now, *self._read(iterator, turn), until_offset, counts_rows),
+                ),
                 (first,),
                 shape_invariants=(shapes,),
                 parallel_iterations=1,
             )
-            return Outcome(*outcome)
+            return ReplicaResult(*outcome)
 
         self._reads = iterator, turn  # A function does not keep them alive.
-        signature = [tf.TensorSpec([], tf.int64)] * 2
-        with self.stepper.tracing(seed), tf.device(self.member.device):
+        signature = [*[tf.TensorSpec([], tf.int64)] * 2, tf.TensorSpec([], tf.bool)]
+        with self.stepper.tracing(), tf.device(self.member.device):
             function = tf.function(take_steps, signature, autograph=False)
-            traced: Callable[[Any, Any], Any] = function.get_concrete_function()
+            traced: Callable[..., Any] = function.get_concrete_function()
         return traced
 
     @staticmethod
-    def _read(iterator: Any, turn: Turn | None) -> tuple[Any, Any]:
+    def _read(iterator: Any, turn: ReadToken | None) -> tuple[Any, Any]:
         with tf.device("CPU:0"):
             with tf.control_dependencies([turn.own.dequeue()] if turn else []):
-                element, seconds = stopwatch.timed(iterator.get_next_as_optional)
+                element, seconds = step_timing.timed(iterator.get_next_as_optional)
             if turn:
                 turn.following.enqueue(element.has_value())
         return element, seconds
 
     def _step(
-        self, before: Outcome, element: Any, waited: Any, until_mark: Any, rules: Rules
-    ) -> Outcome:
+        self, before: ReplicaResult, element: Any, waited: Any, until_offset: Any, counts_rows: bool
+    ) -> ReplicaResult:
         member, zero = self.member, tf.constant(0, tf.int64)
 
-        def measure() -> tuple[Any, Any]:
-            marks, batch = element.get_value()
-            return tf.maximum(tf.cast(batch_size_of(batch), tf.int64), 1), tf.reduce_max(marks)
+        def measure() -> tuple[Any, Any, Any]:
+            offsets, batch = element.get_value()
+            rows = tf.maximum(tf.cast(batch_size_of(batch), tf.int64), 1)
+            return rows, tf.reduce_max(offsets), _widths(batch, rows) if self._keeps_own else zero
 
-        rows, mark = tf.cond(element.has_value(), measure, lambda: (zero, before.mark))
-        is_behind = (rows > 0) & (mark < until_mark)
-        total, among = rows * member.size, None
-        if rules.counts_rows and member.size > 1:
+        rows, offset, widths = tf.cond(
+            element.has_value(), measure, lambda: (zero, before.offset, zero)
+        )
+        is_behind = (rows > 0) & (offset < until_offset)
+        counts, is_regular = tf.fill([member.size], rows), tf.constant(True)
+        if counts_rows and member.size > 1:
             behind = tf.cast(is_behind & self._reads_last, tf.int64)
-            total, among, behind = member.sum([rows, tf.minimum(rows, 1), behind])
-            among, is_behind = tf.cast(among, tf.int32), behind > 0
+            counts, behind, all_widths = tf.unstack(member.table([rows, behind, widths]), axis=1)
+            is_behind = tf.reduce_any(behind > 0)
+            is_regular = tf.reduce_all((counts > 0) & (all_widths == widths) & (all_widths >= 0))
+        total = tf.reduce_sum(counts)
+        has_step = self._keeps_own or not self._split
+        steps = (total > 0) & is_regular & has_step
 
         def step() -> Any:
-            part = splitting.Part(
-                peers=splitting.Lockstep(member, among),
-                rank=member.rank,
-                replicas=member.size,
-                share=tf.cast(rows / total, tf.float32),
-                kind=rules.kind,
-                is_standard=rules.is_standard,
-            )
             batch = element.get_value()[1]
-            if member.size == 1:
-                return self.stepper.step(batch, None, may_compile=True)
-            # XLA cannot compile the exchange between replicas. Keras makes the same choice.
-            return self.stepper.step(batch, part)
+            if not self._split:
+                return self.stepper.step(batch, may_compile=True)
+            return self._step_on_share(self._split, batch, tf.cast(counts, tf.int32))
 
-        return Outcome(
-            taken=before.taken + tf.minimum(total, 1),
-            rows=before.rows + rows,
-            last_rows=tf.where(total > 0, rows, before.last_rows),
-            logs=tf.cond(rows > 0, step, lambda: before.logs),
-            mark=mark,
+        return ReplicaResult(
+            taken=before.taken + tf.cast(steps, tf.int64),
+            rows=before.rows + total,
+            logs=tf.cond(steps, step, lambda: before.logs) if has_step else before.logs,
+            offset=offset,
+            has_rows=rows > 0,
             has_more=total > 0,
             is_behind=is_behind,
             seconds_for_input=before.seconds_for_input + waited,
+            is_pending=(total > 0) & ~steps,
+            element=element,
         )
+
+    def _step_on_share(self, split: SplitFunction, batch: Any, counts: Any) -> Any:
+        rank, tensors = self.member.rank, [x for x in tf.nest.flatten(batch) if x is not None]
+        if split.graph.inputs[0].shape[0] is not None:  # Then the sizes fold into constants.
+            counts = tf.constant([tensors[0].shape[0]] * self.member.size)
+        share = Share(tf.reduce_sum(counts[:rank]), counts[rank], tf.reduce_sum(counts))
+        inputs = [*([each] for each in tensors), *split.function.captured_inputs]
+        (logs,) = split.emit_split(inputs, LocalShares([share], self.member.sum))
+        return logs
+
+
+def _widths(batch: Any, rows: Any) -> Any:
+    """A digest of the dimensions after the first, or -1 if the tensors differ in that one."""
+    shapes = [tf.shape(each, tf.int64) for each in tf.nest.flatten(batch) if each is not None]
+    digest = tf.bitcast(
+        tf.fingerprint(tf.concat([[rows * 0], *(x[1:] for x in shapes)], 0)[None]), tf.int64
+    )
+    has_rows = tf.reduce_all([each[0] == rows for each in shapes])
+    return tf.where(has_rows, tf.bitwise.bitwise_and(digest[0], (1 << 62) - 1), -1)

@@ -1,24 +1,24 @@
 """What the leader does to get a Keras model ready to train, on any shape of cluster."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
-from qnd.contracts.place import Place
-from qnd.engines.keras import learnt, models, probing, state
-from qnd.engines.keras.splitting import Kind
+from qnd.contracts.data_position import DataPosition
 from qnd.engines.keras.warm_start import WarmStart
-from qnd.inputs.epochs import Reading
-from qnd.inputs.feed import Feed
+from qnd.inputs.epochs import ReaderState
+from qnd.inputs.iterators import iterating
 from qnd.inputs.pipeline import Stream
-from qnd.inputs.reading import iterating
+from qnd.inputs.training_input import TrainingInput
+from qnd.keras_model import building, state, vocabularies
 from qnd.process import logs
 from qnd.process.errors import UserError
 
 
-def stream_of(feed: Feed, reading: Reading) -> Stream:
+def stream_of(feed: TrainingInput, reading: ReaderState) -> Stream:
     stream = feed.stream(reading)
     if not isinstance(stream, Stream):
         raise UserError(NO_DATASET)
@@ -32,27 +32,27 @@ NO_DATASET = "a Keras model's input_fn must return a tf.data.Dataset or a PyData
 def hinting(stream: Stream) -> Iterator[None]:
     try:
         yield
-    except models.MisfitError as error:
+    except building.MisfitError as error:
         raise UserError(f"{stream.hint}. As it is, {error}") if stream.hint else error from None
 
 
 def lead(
-    builder: models.Builder, stream: Stream, replicas: int, checkpoint: str | None
-) -> tuple[models.Built, state.State, int]:
+    builder: building.Builder, stream: Stream, replicas: int, checkpoint: str | None
+) -> tuple[building.Built, state.ModelState, int]:
     """The leader's model, its state, and its global step."""
-    saved = state.Saved(checkpoint) if checkpoint else None
+    saved = state.SavedValues(checkpoint) if checkpoint else None
     settings = builder.config.warm_start
     warm_start = WarmStart(settings) if settings and not checkpoint else None
 
     def prepare(model: Any) -> None:
         if warm_start:
             warm_start.prepare(model)
-        if saved and (changed := learnt.load(model, saved)):
+        if saved and (changed := vocabularies.load(model, saved)):
             logs.say(f"using what was learnt when training began for {', '.join(changed)}")
 
     with hinting(stream):
         built = builder.for_training(stream.batch_spec, replicas=replicas, prepare=prepare)
-    own = state.State(built.model, built.optimizers)
+    own = state.ModelState(built.model, built.optimizers)
     if saved:
         own.resume(saved)
     if warm_start:
@@ -60,23 +60,17 @@ def lead(
     return built, own, int(saved[state.STEP]) if saved else 0
 
 
-def kind_of_step(
-    builder: models.Builder, built: models.Built, feed: Feed, place: Place, replicas: int
-) -> Kind:
-    if replicas == 1 or probing.is_standard(built.model):
-        return Kind.MEAN
+def first_batches(feed: TrainingInput, position: DataPosition, count: int) -> list[Any]:
     # A stream of its own, from the start, so that training's own is neither read nor empty.
-    start = Place.beginning(seed=place.seed, data=place.data, epochs=1, readers=len(place.marks))
-    stream = stream_of(feed, Reading.of(start, 0))
-    with iterating(stream.unmarked()) as batches:
-        batch = next(batches, None)
-    if batch is None:
+    start = DataPosition.beginning(
+        seed=position.seed, data=position.data, epochs=1, readers=len(position.offsets)
+    )
+    stream = stream_of(feed, ReaderState.of(start, 0))
+    with iterating(stream.without_offsets()) as batches:
+        found = list(itertools.islice(batches, count))
+    if not found:
         raise UserError("this task's training input holds no examples")
-
-    def alone() -> Any:
-        return builder.for_training(stream.batch_spec).model
-
-    return probing.kind_of(built.model, batch, replicas, alone if built.counts_replicas else None)
+    return found
 
 
 def local_devices() -> list[str]:

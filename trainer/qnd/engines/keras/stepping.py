@@ -1,47 +1,55 @@
-"""One replica's training step, as it is traced."""
+"""A model's training step, as it is traced: always for a whole batch, as on one machine."""
 
-from collections.abc import Iterator
+import itertools
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
 
-from qnd.engines.keras import fused_adam, metrics, splitting, tables
-from qnd.inputs.reading import batch_size_of
+from qnd.adapter import keras_names, keras_seeds
+from qnd.inputs.iterators import batch_size_of
 from qnd.inputs.tuning import unconverted
+from qnd.keras_model import building, metrics
+from qnd.keras_model.embeddings import sparse_updates
+from qnd.keras_model.step import batches, fused_adam, propagation
+from qnd.keras_model.step.function import WHOLE, SplitFunction
 from qnd.process import logs as log
-from qnd.process.errors import UserError
-from qnd.runtime import internals, seeding
+from qnd.runtime import seeding
+
+_STEP = "the model's step"
+ONE_SIZE = f"{_STEP} fits only the size of one replica's batch"
+
+
+def shared_seed(seed: int | None, step: int) -> int:
+    """For the noise that no checkpoint holds. It is new after each restart."""
+    return secrets.randbits(30) if seed is None else seed + step
 
 
 class Stepper:
-    def __init__(self, model: Any, *, is_lazy: bool = False) -> None:
-        self.model, self._is_lazy = model, is_lazy
+    def __init__(self, model: Any, seed: int | None, *, is_lazy: bool = False) -> None:
+        self.model, self._seed, self._is_lazy = model, seed, is_lazy
         # On what makes its steps slow, once they have been traced.
         self._remarks: dict[str, str] = {}
         self.log_names: list[str] = []
-        # Those of them that are results of metrics.
-        self.running: set[str] = set()
-        self._seed: int | None = None
         self._generators: list[Any] = []
 
     @contextmanager
-    def tracing(self, seed: int | None) -> Iterator[None]:
-        """For the block that traces this replica, whose noise must be its own."""
-        self._seed = seed
-        with internals.fresh_names(), seeding.seeded_python(seed):
+    def tracing(self) -> Iterator[None]:
+        with keras_names.fresh_names(), seeding.seeded_python(self._seed):
             # Kept, since a function holds its variables weakly.
-            self._generators.append(internals.global_seed_generator())
+            self._generators.append(keras_seeds.global_seed_generator())
             yield
 
-    def step(self, batch: Any, part: splitting.Part | None, *, may_compile: bool = False) -> Any:
+    def step(self, batch: Any, *, may_compile: bool = False) -> Any:
         """To be traced. The logs as one vector, in the order of `log_names`."""
         model, graph = self.model, tf.compat.v1.get_default_graph()
-        graph.seed = None if self._seed is None else self._seed + (part.rank if part else 0)
+        graph.seed = self._seed
 
         def logged(logs: Any) -> Any:
             numbers = metrics.as_numbers(metrics.as_tensors(logs))
-            self.log_names, self.running = list(numbers), metrics.running(model, numbers)
+            self.log_names = list(numbers)
             return tf.stack(list(numbers.values())) if numbers else tf.zeros([0])
 
         def step(batch: Any) -> Any:
@@ -50,18 +58,55 @@ class Stepper:
         report = unconverted(logged)
         compiles = may_compile and model.jit_compile and self._suits_xla(batch)
         with (
-            splitting.taking(part) if part else nullcontext() as seen,
             metrics.weighing_heads(model, batch_size_of(batch)),
             fused_adam.in_one_pass(),
-            nullcontext() if compiles else tables.by_rows(self._remarks, is_lazy=self._is_lazy),
+            nullcontext()
+            if compiles
+            else sparse_updates.by_rows(self._remarks, is_lazy=self._is_lazy),
         ):
-            logs = (tf.function(step, jit_compile=True) if compiles else step)(batch)
-        if seen and not seen.optimizers and model.trainable_weights:
-            raise UserError(
-                "train_step uses no Keras optimizer, so the replicas' updates cannot be added up: "
-                "have it call optimizer.apply, or train on one device"
-            )
-        return logs
+            return (tf.function(step, jit_compile=True) if compiles else step)(batch)
+
+    def for_replicas(
+        self, spec: Any, replicas: int | None, step: Callable[[Any], Any] | None = None
+    ) -> SplitFunction:
+        """For the batch that so many of this spec make, or for any number of rows."""
+        self._for_replicas = step or self.step
+        return self._traced(tf.nest.map_structure(lambda x: _times(x, replicas), spec))
+
+    def _traced(self, spec: Any) -> SplitFunction:
+        # It is never compiled, but then draws the noise that it would under XLA.
+        compiles = bool(self.model.jit_compile) and not self._is_lazy
+        function = tf.function(self._for_replicas, autograph=False, jit_compile=compiles)
+        with self.tracing(), building.refusing_replica_counts():
+            return SplitFunction(function.get_concrete_function(spec))
+
+    def fits_together(
+        self, sample: Sequence[Any], replicas: int, step: Callable[[Any], Any] | None = None
+    ) -> bool:
+        """Whether the step can take so many batches as one. Some have one's size in their code."""
+        function = tf.function(step or self.step, autograph=False)
+        try:
+            with self.tracing(), building.refusing_replica_counts():
+                function.get_concrete_function(_as_one(sample, replicas))
+        except (ValueError, TypeError, tf.errors.InvalidArgumentError):
+            return False
+        return True
+
+    def check(self, split: SplitFunction, sample: Sequence[Any], replicas: int) -> int:
+        """The self-check, on the first batches of the input."""
+        rows = split.rows_of(inputs_of(split, sample[0]))
+        if split.batch and rows * replicas < 2:
+            cause = "a batch has one row" if rows else "a batch's tensors differ in rows"
+            log.say_once(f"{_STEP} runs whole in every task, since {cause}")
+            return WHOLE
+        batch = _as_one(sample, replicas)
+
+        def retrace(rows: int) -> tuple[SplitFunction, Sequence[Any]]:
+            fewer = batches.first_rows(batch, rows, int(batch_size_of(batch)))
+            traced = self._traced(fewer)
+            return traced, inputs_of(traced, fewer)
+
+        return split.check(inputs_of(split, batch), retrace, _STEP)
 
     def _suits_xla(self, batch: Any) -> bool:
         tensors = (each for each in tf.nest.flatten(batch) if each is not None)
@@ -79,7 +124,38 @@ class Stepper:
 
     def report(self, logs: Any, *, summarize: bool) -> dict[str, float]:
         scalars = dict(zip(self.log_names, map(float, logs), strict=False))
-        if summarize and self.model.optimizer:
-            rate = tf.convert_to_tensor(self.model.optimizer.learning_rate)
-            scalars["learning_rate"] = float(rate)
+        # One that only holds others has no rate of its own.
+        if summarize and (rate := getattr(self.model.optimizer, "learning_rate", None)) is not None:
+            scalars["learning_rate"] = float(tf.convert_to_tensor(rate))
         return scalars
+
+
+def inputs_of(split: SplitFunction, batch: Any) -> list[Any]:
+    tensors = [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
+    return [*tensors, *split.function.captured_inputs]
+
+
+def can_stay_apart(spec: Any) -> bool:
+    """Whether each replica can keep its own batch, and send only what others need of it."""
+    specs = [each for each in tf.nest.flatten(spec) if each is not None]
+    return all(
+        isinstance(x, tf.TensorSpec) and x.shape.rank and propagation.can_exchange(x) for x in specs
+    )
+
+
+def _times(spec: Any, replicas: int | None) -> Any:
+    if spec is None or not getattr(spec, "shape", tf.TensorShape([])).rank:
+        return spec
+    shape = [replicas and spec.shape[0] and spec.shape[0] * replicas, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def _as_one(sample: Sequence[Any], count: int) -> Any:
+    alike = [each for each in sample if _shapes(each) == _shapes(sample[0])]
+    return batches.joined(list(itertools.islice(itertools.cycle(alike), count)))
+
+
+def _shapes(batch: Any) -> list[Any]:
+    return [each.shape for each in tf.nest.flatten(batch) if each is not None]

@@ -1,1 +1,0 @@
-"""The command's own dealings with an object store."""

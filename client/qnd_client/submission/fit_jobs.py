@@ -1,0 +1,90 @@
+"""`--fit`: the job that runs an ordinary Keras script, and the jobs that cannot."""
+
+import re
+import shlex
+
+from qnd_api import fit, notebooks
+from qnd_api.errors import Error
+from qnd_api.launch import gpu_counts, trainer_container, user_template
+from qnd_api.model import Json
+from qnd_api.spec import JobSpec
+from qnd_api.supervision import is_python
+
+# Python's own options, of which -W and -X take a value.
+_OPTION = re.compile(r"-[bBdEIOPqRsSuv]+|-[WX].*")
+_PROGRAMS = (".py", notebooks.SUFFIX)
+
+
+def with_fit(spec: Json) -> Json:
+    """The same program, run by `qnd.fit`."""
+    command, args = spec.get("command") or [], spec.get("args", [])
+    if fit.runs_fit({"command": command, "args": args}):
+        return spec | {"injectFlags": False}
+    words = [*command, *args]
+    start = _program_start(words) if command else None
+    if start is None:
+        found = f"runs `{shlex.join(command)}`" if command else "has no command"
+        raise Error(
+            f"--fit needs `python SCRIPT.py` or `python -m MODULE`, and the job {found}: give the"
+            f" Python script itself, or drop --fit and start it as `python -m {fit.MODULE}"
+            " SCRIPT.py` in a job with injectFlags: false"
+        )
+    changed = {"command": [*words[:start], "-m", fit.MODULE, *command[start:]]}
+    if start > len(command):
+        changed["args"] = words[start:]
+    return spec | changed | {"injectFlags": False}
+
+
+def _program_start(words: list[str]) -> int | None:
+    if not is_python(words[0]):
+        return None
+    start = 1
+    while start < len(words) and _OPTION.fullmatch(words[start]):
+        start += 2 if words[start] in ("-W", "-X") else 1
+    match words[start:]:
+        case ["-m", _, *_]:
+            return start
+        case [script, *_] if script.endswith(_PROGRAMS) and not script.startswith("-"):
+            return start
+    return None
+
+
+def module_files(words: list[str]) -> list[str]:
+    """Where the program of `python -m qnd.fit -m MODULE` may be."""
+    if fit.MODULE in words:
+        match words[words.index(fit.MODULE) + 1 :]:
+            case ["-m", module, *_]:
+                path = module.replace(".", "/")
+                return [f"{path}.py", f"{path}/__main__.py"]
+    return []
+
+
+def check_fit(spec: JobSpec, *, asked: bool = False) -> None:
+    """Refuses what `qnd.fit` cannot split. `asked` is whether --fit was given."""
+    roles = dict.fromkeys(task.role for task in spec.tasks)
+    others = [r for r in roles if not fit.runs_fit(trainer_container(user_template(spec, r)))]
+    if spec.leader.role in others and not asked:
+        return
+    name = "--fit" if asked else fit.MODULE
+    if spec.ps.replicas:
+        raise Error(
+            f"{name} cannot use ps, since every task holds the whole model: give --ps 0 and"
+            " --workers N, or train on ps with qnd.from_keras"
+        )
+    if spec.evaluator.replicas:
+        raise Error(
+            f"{name} cannot use an evaluator, since the tasks share the validation: remove"
+            " spec.evaluator, and give `fit` its validation_data"
+        )
+    if others and asked:
+        raise Error(
+            f"--fit cannot change the command that a template gives the {others[0]}:"
+            " move it to spec.command"
+        )
+    counts = gpu_counts(spec)
+    gpus = [counts[task.role] for task in spec.tasks]
+    if len(gpus) > 1 and max(gpus) > 1:
+        raise Error(
+            f"{name} gives each of several tasks one GPU, and a task asks for {max(gpus)}:"
+            f" for as many in all, give --gpus 1 --workers {sum(gpus) - 1}"
+        )

@@ -1,0 +1,71 @@
+"""What a user asks for, in the words of the command's options."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+
+def _as_words(given: Any) -> Any:
+    """One word for a list of it, and a dict for its NAME=VALUE pairs."""
+    if isinstance(given, Mapping):
+        lists = ((k, v if isinstance(v, list | tuple | range) else [v]) for k, v in given.items())
+        return [f"{name}={','.join(map(str, values))}" for name, values in lists]
+    return [given] if isinstance(given, str) else given
+
+
+def _as_text(given: Any) -> Any:
+    return [str(word) for word in given] if isinstance(given, list | tuple) else given
+
+
+Words = Annotated[Sequence[str], BeforeValidator(_as_words)]
+Count = Annotated[int, Field(ge=0)]
+_CONFIG = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
+class JobRequest:
+    """What `submit` and `run` both take."""
+
+    # A script, a notebook or a manifest, unless a module is given.
+    target: str | Path | None = Field(default=None, kw_only=False)
+    module: str | None = None
+    args: Annotated[Sequence[str], BeforeValidator(_as_text)] = ()
+    fit: bool = False
+    name: str | None = None
+    ps: Count | None = None
+    workers: Count | None = None
+    min_workers: Count | None = None
+    restart_in_place: bool | None = None
+    gpus: Count | None = None
+    cpu: str | None = None
+    memory: str | None = None
+    image: str | None = None
+    env: Words = ()
+    env_from_secret: Words = ()
+    data: Words = ()
+    output: str | None = None
+    model: str | None = None
+    requirements: str | Path | None = None
+    template: str | Path | None = None
+    sweep: Words = ()
+    max_parallel: Annotated[int, Field(ge=1)] | None = None
+    resume: bool = False
+    fresh: bool = False
+    yes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
+class LocalRequest(JobRequest):
+    output_dir: str | Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
+class ClusterRequest(JobRequest):
+    replace: bool = False
+    skip_checks: bool = False
+    namespace: str | None = None
+    context: str | None = None
+    kubeconfig: str | Path | None = None

@@ -1,0 +1,1 @@
+"""`qnd push`, `pull`, `ls` and `rm`: files on claims, through a helper pod, and in stores."""

@@ -1,0 +1,43 @@
+"""Runs the named cases in turn, and writes what came of each to NAME.json."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras.src.backend.common import global_state
+
+from fit_cases.registry import all_cases
+
+exchanges = []
+if is_a_task := "QND_IS_LEADER" in os.environ:
+    from qnd.distributed import all_reduce, meeting
+    from qnd.fit.calls import shared
+
+    # Or a last, smaller batch of these small models would never be worth splitting.
+    shared.MULTIPLICATIONS_TO_SPLIT = 0
+    # On a busy machine the tasks drift apart, and each would make its calls alone.
+    meeting.Arbiter.__init__.__defaults__ = (60,)
+    try_to_sum = all_reduce._try_to_sum
+    all_reduce._try_to_sum = lambda *given: exchanges.append(1) or try_to_sum(*given)
+
+for name in sys.argv[1:]:
+    print("trying", name, flush=True)
+    case = all_cases()[name]
+    keras.utils.set_random_seed(1)
+    global_state.set_global_attribute("global_seed_generator", None)  # As later Keras does there.
+    if is_a_task:
+        # These models are too small to gain by that.
+        shared.MIN_MULTIPLICATIONS = 0 if case.shares_calls else math.inf
+    exchanges.clear()
+    returned = case.function()
+    results = [
+        dict(getattr(history, "history", history))
+        | {"weights": np.concatenate([*map(np.ravel, model.get_weights())]).tolist()}
+        for model, history in ([returned] if isinstance(returned, tuple) else returned)
+    ]
+    print("exchanges", len(exchanges), flush=True)
+    Path(f"{name}.json").write_text(json.dumps(results, default=lambda x: np.asarray(x).tolist()))

@@ -1,0 +1,434 @@
+"""The named kinds of `fit` in turn. With STOP, each is stopped part way and the next one begins.
+
+So one job leaves a save of each, and one more goes on from all of them.
+"""
+
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+from keras.src.backend.common import global_state
+from numpy.random import randint
+
+# An epoch has 4 batches, of which the last is smaller.
+X = np.random.RandomState(0).normal(size=[28, 3]).astype("float32")
+Y = np.tanh(X.sum(1, keepdims=True))
+KINDS = {}
+# What the log must say of the kinds that cannot go on from a save.
+STARTS_AGAIN = {
+    "stream_in_a_kernel": "its step draws from RandomGamma",
+    "eager_noise_with_a_seed": "it calls tf.random eagerly with a seed",
+    "eager_step_that_counts": "its eager step changes Python objects",
+    "eager_step_with_a_variable_of_its_own": "its eager step changes fading",
+    "own_function_with_noise": "it calls a tf.function of its own",
+    "callback_that_reads_two_shuffles": "a callback reads its shuffled dataset",
+}
+# Those whose input is read again from its start.
+READ_AGAIN = {
+    *("py_dataset_with_hidden_state", "generator", "dataset_with_a_random_layer"),
+    *("dataset_from_a_generator", "dataset_that_repeats"),
+}
+
+
+def kind(function):
+    KINDS[function.__name__] = function
+    return function
+
+
+def strike(is_time):
+    if is_time and "STOP" in os.environ:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Stop(keras.callbacks.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, batch, logs):
+        print("stepped", flush=True)
+        strike(self.model.optimizer.iterations == self.step)
+
+
+def dense(*more, made_as=keras.Sequential, optimizer="sgd", **options):
+    model = made_as([keras.Input([3]), *more, layers.Dense(1)])
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def fit(model, *data, stop=10, callbacks=(), **options):
+    options = {"epochs": 4, "verbose": 0} | ({} if len(data) == 1 else {"batch_size": 8}) | options
+    history = model.fit(*(data or (X, Y)), callbacks=[*callbacks, Stop(stop)], **options).history
+    return [*map(np.ravel, model.get_weights()), *history.values(), [model.optimizer.iterations]]
+
+
+def rows():
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.order, self.count = change, np.arange(28), 0
+        self.names = np.array(["a", "bb", "ccc"])
+        self.old, self.new = np.random.RandomState(1), np.random.default_rng(2)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, number):
+        self.count += 1
+        taken = self.order[8 * number :][:8]
+        return np.float32(X[taken] + self.change(self)), Y[taken]
+
+    def on_epoch_end(self):
+        self.order = np.random.permutation(self.order)
+        self.old.shuffle(self.names)
+
+
+class Jitter(layers.Layer):
+    def __init__(self, draw=tf.random.normal):
+        super().__init__()
+        self.draw = draw
+
+    def call(self, x):
+        return x + self.draw(tf.shape(x))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class Cut(keras.Sequential):
+    """Is stopped within its second validation."""
+
+    def test_step(self, data):
+        tf.numpy_function(strike, [self.optimizer.iterations == 8], [])
+        return super().test_step(data)
+
+
+@kind
+def lambdas_and_paths():
+    class Table(layers.Identity):
+        def get_config(self):
+            return super().get_config() | {"file": f"{__file__}:{Path.cwd()}/table", "of": str(fit)}
+
+    source = "lambda x: x / 2 if 'a' in {'a', 'b', 'c'} else x"
+    half = eval(compile(source, str(Path.cwd() / "layers.py"), "eval"))
+    return fit(dense(layers.Lambda(half), Table(), layers.Dense(2, activation=half)))
+
+
+@kind
+def seeds_drawn_in_a_trace():
+    """Each trace finds the generator where the input has left it, also that for validation."""
+    noise = Jitter(tf.keras.backend.random_normal), Jitter(lambda _: randint(9) / 9)
+    return fit(dense(*noise), Batches(lambda _: 0), validation_data=(X, Y))
+
+
+def peeking_at(data):
+    def peek(epoch, logs):
+        logs["first"] = float(next(iter(data.take(1)))[1][0, 0])
+
+    return keras.callbacks.LambdaCallback(on_epoch_end=peek)
+
+
+@kind
+def callback_that_reads_shuffled_datasets():
+    data, other = (rows().shuffle(28).batch(7) for _ in range(2))
+    return fit(dense(), data, callbacks=[peeking_at(data), peeking_at(other)])
+
+
+@kind
+def callback_that_reads_two_shuffles():
+    data = rows().shuffle(28).shuffle(5).batch(7)
+    return fit(dense(), data, callbacks=[peeking_at(data)])
+
+
+@kind
+def image_data_generator():
+    images = tf.keras.preprocessing.image.ImageDataGenerator(horizontal_flip=True)
+    model = keras.Sequential([keras.Input([1, 3, 1]), layers.Flatten(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return fit(model, images.flow(X.reshape(-1, 1, 3, 1), Y, batch_size=8, seed=1))
+
+
+@kind
+def py_dataset_with_state():
+    def change(own):
+        drawn = own.old.rand() + own.new.random() + np.random.rand() + random.random()
+        return (drawn + own.count / 20 + own.names.tolist().index("bb") + own.level) / 5
+
+    class Curriculum(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs):
+            data.level += np.random.rand()
+
+    data, held_out = Batches(change), Batches(lambda own: own.new.random())
+    data.level = 0
+    first = fit(dense(), data, validation_data=held_out, epochs=2, stop=0)
+    return first + fit(dense(), data, validation_data=held_out, callbacks=[Curriculum()])
+
+
+@kind
+def py_dataset_with_hidden_state():
+    numbers = itertools.cycle(range(7))
+    return fit(dense(), Batches(lambda _: next(numbers) / 7 + np.random.rand()))
+
+
+@kind
+def py_dataset_with_global_noise():
+    return fit(dense(), Batches(lambda _: tf.random.normal([3]) + keras.random.normal([3])))
+
+
+@kind
+def generator():
+    def batches():
+        own = np.random.default_rng(1)
+        while True:
+            taken = own.permutation(28)[:8]
+            yield X[taken] + tf.random.normal([3]).numpy() * np.random.rand(), Y[taken]
+
+    return fit(dense(), batches(), steps_per_epoch=4)
+
+
+@kind
+def dataset_with_tf_random():
+    return fit(
+        dense(), rows().shuffle(28).batch(8).map(lambda x, y: (x + tf.random.normal([3]), y))
+    )
+
+
+@kind
+def dataset_with_a_random_layer():
+    noise = layers.GaussianNoise(1.0)
+    return fit(dense(), rows().batch(8).map(lambda x, y: (noise(x, training=True), y)))
+
+
+def with_python(draw):
+    def add(x, y):
+        return x + tf.reshape(tf.numpy_function(lambda: np.float32(draw()), [], "float32"), []), y
+
+    return rows().batch(8).map(add)
+
+
+@kind
+def dataset_with_numpy():
+    return fit(dense(), with_python(lambda: np.random.rand()))
+
+
+@kind
+def dataset_from_a_generator():
+    own = np.random.default_rng(1)
+
+    def batches():
+        yield from ((X[taken], Y[taken]) for taken in own.permutation(28).reshape(4, 7))
+
+    spec = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
+    return fit(dense(), tf.data.Dataset.from_generator(batches, output_signature=spec), stop=11)
+
+
+@kind
+def dataset_with_a_cache():
+    return fit(dense(), rows().shuffle(28).cache().batch(8))
+
+
+@kind
+def dataset_that_repeats():
+    return fit(dense(), rows().shuffle(28).shuffle(5).repeat(2).batch(14))
+
+
+@kind
+def endless_dataset_in_two_fits():
+    """Left to the autotuner, it is chance how many shuffles the first reads ahead into."""
+    data, model = rows().shuffle(28).shuffle(5).batch(8).repeat().prefetch(1), dense()
+    fit(model, data, steps_per_epoch=4, epochs=2, stop=0)
+    return fit(model, data, steps_per_epoch=4)
+
+
+@kind
+def noise_before_a_last_smaller_batch():
+    model = dense(layers.Dropout(0.3), Jitter(), Jitter(keras.random.normal))
+    return fit(model, validation_data=(X, Y), stop=3)
+
+
+@kind
+def noise_in_two_fits():
+    model = dense(layers.Dropout(0.3), Jitter())
+    fit(model, validation_data=(X, Y), epochs=2, stop=0)
+    return fit(model, validation_data=(X, Y), stop=14)
+
+
+@kind
+def noise_in_a_validation_that_is_cut():
+    model = dense(Jitter(), Jitter(keras.random.normal), made_as=Cut)
+    return fit(model, validation_data=(X, Y), stop=0)
+
+
+@kind
+def eager_noise():
+    class Shake(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.own, self.other = np.random.default_rng(1), tf.random.Generator.from_seed(1)
+
+        def on_epoch_end(self, epoch, logs):
+            drawn = tf.random.normal([1]) + self.other.normal([1]) + keras.random.normal([1])
+            self.model.weights[-1].assign_add(drawn * np.random.rand() * self.own.random())
+
+    model = dense(Jitter(), run_eagerly=True)
+    return fit(model, rows().batch(8), validation_data=(X, Y), callbacks=[Shake()])
+
+
+@kind
+def eager_noise_in_a_validation_that_is_cut():
+    return fit(dense(Jitter(), made_as=Cut, run_eagerly=True), validation_data=(X, Y), stop=0)
+
+
+@kind
+def stateful_rnn():
+    model = Cut([keras.Input(batch_shape=[7, 3, 1]), layers.SimpleRNN(1, stateful=True)])
+    model.compile("sgd", "mse")
+    data = X[..., None], Y
+    return fit(model, *data, batch_size=7, shuffle=False, validation_data=data, stop=0)
+
+
+class OwnFunction(keras.Sequential):
+    def make_train_function(self, force=False):
+        if not self.train_function:
+            self.train_function = tf.function(lambda batches: self.train_step(next(batches)))
+
+
+@kind
+def own_function():
+    return fit(dense(layers.Dropout(0.3), made_as=OwnFunction))
+
+
+@kind
+def own_function_with_noise():
+    return fit(dense(Jitter(), made_as=OwnFunction))
+
+
+@kind
+def stream_in_a_kernel():
+    return fit(dense(Jitter(lambda shape: tf.random.gamma(shape, 0.5))))
+
+
+@kind
+def eager_noise_with_a_seed():
+    return fit(dense(Jitter(lambda shape: tf.random.normal(shape, seed=1)), run_eagerly=True))
+
+
+@kind
+def eager_step_that_counts():
+    class Fading(layers.Layer):
+        calls = 0
+
+        def call(self, x, training=False):
+            self.calls += bool(training)
+            return x * 0.9**self.calls
+
+    return fit(dense(Fading(), run_eagerly=True))
+
+
+@kind
+def eager_step_with_a_variable_of_its_own():
+    fading = tf.Variable(1.0, trainable=False, name="fading")
+    return fit(dense(Jitter(lambda _: fading.assign(fading * 0.9)), run_eagerly=True))
+
+
+@kind
+def dataset_made_from_that_of_a_finished_fit():
+    model, endless = dense(), rows().shuffle(28).repeat().batch(8)
+    model.fit(endless, steps_per_epoch=5, epochs=2, verbose=0)
+    return fit(model, endless.map(lambda x, y: (x, 2 * y)), steps_per_epoch=4, stop=15)
+
+
+@kind
+def multi_optimizer():
+    kernels, biases = keras.optimizers.Adam(0.05), keras.optimizers.SGD(0.1, momentum=0.9)
+    both = keras.optimizers.MultiOptimizer(lambda each: biases if "bias" in each.path else kernels)
+    return fit(dense(optimizer=both))
+
+
+if not hasattr(keras.optimizers, "MultiOptimizer"):
+    del KINDS["multi_optimizer"]
+
+
+def retried(folder, stop):
+    def fail(epoch, logs):
+        if epoch == 2:
+            raise RuntimeError
+
+    model, backup = dense(optimizer="adam"), keras.callbacks.BackupAndRestore(folder)
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=fail)
+    with suppress(RuntimeError):
+        # These steps are not counted: a call that failed unsaved is made again.
+        model.fit(X, Y, 8, epochs=4, callbacks=[backup, failing], verbose=0)
+    found = fit(model, callbacks=[backup], stop=stop)
+    assert model.optimizer.iterations == 16
+    return found
+
+
+@kind
+def retry_with_a_backup():
+    return retried("backup", stop=14)
+
+
+@kind
+def retry_with_a_backup_elsewhere():
+    return retried(os.environ["ELSEWHERE"], stop=0)
+
+
+def built_in_callbacks():
+    """One of each class that works offline, and with no other package."""
+    known = keras.callbacks
+    return [
+        known.BackupAndRestore("every-backup"),
+        known.Callback(),
+        known.CSVLogger("log.csv"),
+        known.EarlyStopping("loss", patience=2, min_delta=10, restore_best_weights=True),
+        known.History(),
+        known.LambdaCallback(),
+        known.LearningRateScheduler(lambda epoch, rate: rate * 0.8),
+        known.ModelCheckpoint("best.weights.h5", "loss", 0, True, True, "max"),
+        known.ProgbarLogger(),
+        known.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=10),
+        known.SwapEMAWeights(swap_on_epoch=True),
+        known.TerminateOnNaN(),
+    ]
+
+
+@kind
+def every_callback():
+    model = dense(optimizer=keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
+    found = fit(model, validation_data=(X, Y), callbacks=built_in_callbacks(), stop=6)
+    model.load_weights("best.weights.h5")
+    return [*found, *model.get_weights(), np.loadtxt("log.csv", delimiter=",", skiprows=1)]
+
+
+if __name__ == "__main__":
+    if "QND_IS_LEADER" in os.environ:
+        from qnd.fit.fit_state import FitState
+
+        # No kind descends from the one before it.
+        FitState.lineage = lambda _: ""
+    if "STOP" in os.environ:
+        from qnd.fit import ending
+        from qnd.training.save_schedule import SaveSchedule
+
+        ending.end = lambda stop: sys.exit(stop.code)
+        # Or a fit that is as short as these might end unsaved, and not be replayed.
+        SaveSchedule.can_afford_another = lambda _: True
+    for name in sys.argv[1:]:
+        print("trying", name, flush=True)
+        keras.utils.set_random_seed(1)
+        # As later Keras does there.
+        global_state.set_global_attribute("global_seed_generator", None)
+        with suppress(SystemExit):
+            numbers = np.concatenate([np.ravel(each) for each in KINDS[name]()], dtype=float)
+            Path(f"{name}.json").write_text(json.dumps(numbers.tolist()))

@@ -1,0 +1,162 @@
+"""Tasks share a call only if all have come to it, and none waits for ever. Each is a thread."""
+
+import random
+import socket
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+from qnd.distributed.meeting import Arbiter, Call, Meeting, Verdict
+
+TOGETHER, ALONE, DIFFERENT = Verdict
+# Only a failing test waits this long. An arbiter with FOR_EVER must decide with no timeout.
+PATIENCE, FOR_EVER = 60, 3600
+A, B, OTHER_A = Call(1, 1, 0), Call(2, 1, 0), Call(1, 2, 0)
+
+
+def started(function, *given):
+    """On a thread that cannot hold up the end of the tests."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*given))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def verdicts(arbiter, scripts):
+    """For each task's calls, in order."""
+
+    def run(rank, calls):
+        return [arbiter.arrive(rank, call) for call in calls]
+
+    return [x.result(PATIENCE) for x in [started(run, *each) for each in enumerate(scripts)]]
+
+
+@pytest.mark.parametrize(
+    ("scripts", "expected"),
+    [
+        ([[A]], [[TOGETHER]]),
+        ([[A, A, B]] * 3, [[TOGETHER] * 3] * 3),
+        ([[A, B], [A, B], [OTHER_A, B]], [[DIFFERENT, TOGETHER]] * 3),
+        ([[B, B, A], [A], [A]], [[ALONE, ALONE, TOGETHER], [TOGETHER], [TOGETHER]]),
+        ([[B, A], [B, A], [A]], [[ALONE, TOGETHER], [ALONE, TOGETHER], [TOGETHER]]),
+        # A call that only the leader has made is forgotten once all have met.
+        ([[B, A, B], [A, B]], [[ALONE, TOGETHER, TOGETHER], [TOGETHER, TOGETHER]]),
+    ],
+)
+def test_when_all_have_come_nobody_waits_out_its_patience(scripts, expected):
+    assert verdicts(Arbiter(len(scripts), FOR_EVER), scripts) == expected
+
+
+def test_a_task_that_comes_late_catches_up_without_waiting():
+    arbiter = Arbiter(2, 0.01)
+    assert verdicts(arbiter, [[A, A, B], []]) == [[ALONE] * 3, []]
+    arbiter._patience = FOR_EVER
+
+    assert verdicts(arbiter, [[], [A, A, B]]) == [[], [ALONE] * 3]
+    assert verdicts(arbiter, [[A], [A]]) == [[TOGETHER]] * 2
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_nobody_waits_for_a_task_at_a_barrier(is_first):
+    arbiter = Arbiter(3, FOR_EVER)
+    if is_first:
+        arbiter.reach_barrier(2, 1)
+    waiting = [started(arbiter.arrive, rank, A) for rank in (0, 1)]
+    arbiter.reach_barrier(2, 1)
+
+    assert [each.result(PATIENCE) for each in waiting] == [ALONE, ALONE]
+    for rank in (0, 1):
+        arbiter.reach_barrier(rank, 1)
+    assert verdicts(arbiter, [[A._replace(barriers=1)]] * 3) == [[TOGETHER]] * 3
+
+
+def test_a_call_that_one_task_makes_again_and_again_soon_costs_no_wait():
+    calls = [A._replace(content=number) for number in range(2 * PATIENCE * 10)]
+
+    assert verdicts(Arbiter(2, 0.1), [calls, []]) == [[ALONE] * len(calls), []]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_all_hear_together_or_none_does_and_they_meet_again(seed):
+    rng = random.Random(seed)
+    size = rng.randint(2, 4)
+    arbiter = Arbiter(size, rng.choice([1e-4, 1e-3, 0.02]))
+    # Each is a barrier, or a site with the content in each task that makes the call.
+    program = []
+    for _ in range(40):
+        makers = range(size) if rng.random() < 0.6 else rng.sample(range(size), rng.randrange(size))
+        contents = {rank: rng.randrange(2) if rng.random() < 0.1 else 0 for rank in makers}
+        program.append(None if rng.random() < 0.05 else (rng.randrange(3), contents))
+    pauses = [[rng.random() < 0.1 for _ in program] for _ in range(size)]
+    # It stands for a sum, which returns only once all tasks have joined it, and in one order.
+    in_a_sum, joined = threading.Barrier(size, timeout=PATIENCE), [None] * size
+
+    def add_up(rank, what):
+        joined[rank] = what
+        in_a_sum.wait()
+        assert joined == [what] * size
+        in_a_sum.wait()
+
+    def run(rank):
+        barriers = 0
+        for line, pauses_here in zip(program, pauses[rank], strict=True):
+            threading.Event().wait(0.002 * pauses_here)  # Tasks differ in speed.
+            if line is None:
+                arbiter.reach_barrier(rank, barriers := barriers + 1)
+                add_up(rank, barriers)
+            elif rank in line[1]:
+                call = Call(line[0], line[1][rank], barriers)
+                if arbiter.arrive(rank, call) == TOGETHER:
+                    add_up(rank, call)
+        return barriers
+
+    (barriers,) = {x.result(PATIENCE) for x in [started(run, rank) for rank in range(size)]}
+
+    arbiter._patience = PATIENCE * 4**10
+    loop = [Call(0, 2 + number, barriers) for number in range(3)]
+    assert verdicts(arbiter, [loop] * size) == [[TOGETHER] * 3] * size
+
+
+@pytest.fixture
+def links():
+    """The leader's ends, and the followers'."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        where = listener.getsockname()
+        pairs = [(socket.create_connection(where), listener.accept()[0]) for _ in range(2)]
+    yield tuple(zip(*pairs, strict=True))
+    for pair in pairs:
+        for end in pair:
+            end.close()
+
+
+def test_followers_meet_the_leader_over_their_links(links):
+    leaders, followers = links
+    tasks = [Meeting(0, 3, leaders), *(Meeting(n, 3, [x]) for n, x in enumerate(followers, 1))]
+
+    def arrive(contents):
+        waiting = [started(x.arrive, 2**55, n) for x, n in zip(tasks, contents, strict=False)]
+        return [each.result(PATIENCE) for each in waiting]
+
+    assert arrive([1, 1, 1]) == [TOGETHER] * 3
+    assert arrive([1, 1, 2]) == [DIFFERENT] * 3
+    tasks[2].reach_barrier()
+    assert arrive([3, 3]) == [ALONE] * 2
+
+
+def test_a_follower_that_has_lost_the_leader_goes_on_alone(links):
+    (leaders, _), (followers, _) = links
+    follower = Meeting(1, 2, [followers])
+    waiting = started(follower.arrive, 1, 1)
+
+    leaders.close()
+
+    assert waiting.result(PATIENCE) == ALONE
+    follower.reach_barrier()
+    assert follower.arrive(1, 2) == ALONE

@@ -1,0 +1,292 @@
+"""A step that is split into shares, in one process, gives what plain Keras' own step gives."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import layer_zoo
+from layer_zoo import ROWS, floats, public
+from qnd.adapter import tf_functions
+from qnd.keras_model.step import propagation, rules
+from qnd.keras_model.step.function import WHOLE, SplitFunction
+from qnd.keras_model.step.layouts import Split
+from qnd.keras_model.step.partition import Reach
+from qnd.keras_model.step.shards import LocalShares
+from qnd.runtime import memory
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+ALL = int(Reach.LOOPS | Reach.GUESSES)
+# These need the rows of other tasks, or use an operation that has no rule. Any other is split.
+GATHERING_LAYERS = {
+    *("AugMix", "CutMix", "MixUp", "Mosaic", "RandomElasticTransform", "MelSpectrogram"),
+    *("ContrastLimitedAdaptiveHistogramEqualization", "Embedding", "ReversibleEmbedding"),
+}
+GATHERING_LOSSES = {"Circle", "CTC"}
+GATHERING_METRICS = {"BinaryIoU", "IoU", "MeanIoU", "OneHotIoU", "OneHotMeanIoU"}
+
+
+def traced(step, batch, *, is_static=True):
+    specs = [
+        tf.TensorSpec([x.shape[0] if is_static else None, *x.shape[1:]], x.dtype) for x in batch
+    ]
+    split = SplitFunction(tf.function(step, autograph=False).get_concrete_function(tuple(specs)))
+    inputs = [*batch, *split.function.captured_inputs]
+    split.find_batch(inputs)
+    return split, inputs
+
+
+def compare(model, *batch, is_static=True, steps=1):
+    """Takes the steps both ways from one state. Returns what the split one gathers by rows."""
+    batch = tuple(map(tf.constant, batch))
+    split, inputs = traced(model.train_step, batch, is_static=is_static)
+    split.adopt(ALL)
+    variables = list(split.function.variables)
+    before = [each.numpy() for each in variables]
+
+    def in_shares(given):
+        return split.emit_split(
+            given, LocalShares([split.even_share(given, n, 3) for n in range(3)])
+        )
+
+    results = []
+    for function in (split.function, split.traced(in_shares)):
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+        with tf_functions.unoptimised():
+            outputs = [tf_functions.call_flat(function, inputs, []) for _ in range(steps)]
+        results.append([*tf.nest.flatten(outputs), *(each.numpy() for each in variables)])
+    for whole, shared in zip(*results, strict=True):
+        np.testing.assert_allclose(shared, whole, rtol=1e-4, atol=1e-5, equal_nan=False)
+    facts = split.partition.plan.facts
+    exchanged = split.partition.steps.exchanged()
+    return [each.node.name for each in exchanged if isinstance(facts[each].layout, Split)]
+
+
+class Around(keras.Model):
+    """A layer between two that are costly, so that it gets shares and passes gradients back."""
+
+    def __init__(self, layer, call, x):
+        super().__init__()
+        self.layer, self.calling, self.last = layer, call, layers.Dense(1)
+        self.first = None
+        if x.dtype == np.float32:
+            near_one = keras.initializers.Identity(0.9)
+            self.first = layers.Dense(x.shape[-1], kernel_initializer=near_one)
+
+    def call(self, x, training=False):
+        y = keras.ops.cast(self.calling(self.first(x) if self.first else x), "float32")
+        return self.last(keras.ops.reshape(y, [keras.ops.shape(y)[0], -1]))
+
+
+LAYERS = sorted(public(layers, keras.Layer).keys() - layer_zoo.NOT_BUILT)
+# These, and variants of a layer that CI has, are left to --thorough. A new layer is not.
+SLOW_TO_TRACE = (
+    *("AugMix", "Bidirectional", "ContrastLimited", "ConvLSTM", "Equalization", "GRU"),
+    *("Rand", "SimpleRNN", "TimeDistributed"),
+)
+
+
+def check_layer(name, *, is_static):
+    keras.utils.set_random_seed(0)
+    layer, call, x = layer_zoo.make(name)
+    call(tf.constant(x))
+    model = Around(layer, call, x)
+    model(tf.constant(x))
+    model.compile("sgd", "mse")
+
+    gathered = compare(model, x, floats(1), is_static=is_static)
+
+    assert bool(gathered) == (name in GATHERING_LAYERS), gathered
+
+
+def in_ci_unless_slow(name):
+    is_slow = name.startswith(SLOW_TO_TRACE) or name.endswith(("1D", "3D", "Cell", "Cells"))
+    return pytest.param(name, marks=[pytest.mark.thorough] * is_slow)
+
+
+@pytest.mark.parametrize("name", list(map(in_ci_unless_slow, LAYERS)))
+def test_each_public_layer(name):
+    check_layer(name, is_static=True)
+
+
+@pytest.mark.thorough(after=0)
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_public_layer_with_any_number_of_rows(name):
+    check_layer(name, is_static=False)
+
+
+def classifier(loss="mse", optimizer="sgd", shape=(4,), **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input(shape), layers.Dense(3, "softmax")])
+    model.compile(optimizer, loss, **options)
+    return model
+
+
+def labels_for(name):
+    classes = np.arange(ROWS) % 3
+    is_sparse = "Sparse" in name or name in ("Circle",)
+    return classes if is_sparse else np.eye(3, dtype=np.float32)[classes]
+
+
+@pytest.mark.parametrize("name", sorted(public(keras.losses, keras.Loss)))
+def test_each_public_loss(name):
+    x, y = floats(4), labels_for(name)
+    if name == "CTC":
+        x, y = floats(4, 4), np.ones([ROWS, 2], np.int32)
+    y = y.argmax(1) if name == "CategoricalGeneralizedCrossEntropy" else y
+    weights = [] if name in ("Dice", "Tversky") else [floats()]
+
+    gathered = compare(classifier(getattr(keras.losses, name)(), shape=x.shape[1:]), x, y, *weights)
+
+    assert bool(gathered) == (name in GATHERING_LOSSES), gathered
+
+
+@pytest.mark.parametrize("name", sorted(public(keras.metrics, keras.Metric)))
+def test_each_public_metric(name):
+    given = {"IoU": [3, [0, 1]], "OneHotIoU": [3, [0, 1]], "MeanIoU": [3], "OneHotMeanIoU": [3]}
+    given |= {"MeanMetricWrapper": [keras.losses.huber]}
+    metric = getattr(keras.metrics, name)(*given.get(name, [0.5] * ("At" in name)))
+
+    class Scored(keras.Sequential):
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            metric.update_state(*([y_pred] if name in ("Mean", "Sum") else [y, y_pred]))
+            return {"score": metric.result()}
+
+    model = Scored([keras.Input([4]), layers.Dense(3, "softmax")])
+    model.compile("sgd", lambda _, predicted: predicted[:, 0])
+
+    gathered = compare(model, floats(4), labels_for(name), steps=2)
+
+    assert bool(gathered) == (name in GATHERING_METRICS), gathered
+
+
+@pytest.mark.parametrize("name", sorted(public(keras.optimizers, keras.Optimizer)))
+def test_each_public_optimizer_with_a_dense_and_a_sparse_gradient(name):
+    optimizers = keras.optimizers
+    wrappers = {
+        "LossScaleOptimizer": lambda: optimizers.LossScaleOptimizer(optimizers.SGD()),
+        "MultiOptimizer": lambda: optimizers.MultiOptimizer(
+            optimizers.OptimizerMap(optimizers.SGD(), {".*embeddings": optimizers.Adagrad()})
+        ),
+    }
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([layers.Embedding(6, 2), layers.Flatten(), layers.Dense(2)])
+    model.build([None, 3])
+    model.compile(wrappers.get(name, getattr(optimizers, name))(), "mse")
+
+    compare(model, layer_zoo.IDS, floats(2), steps=3)
+
+
+def test_a_model_that_treats_each_row_by_itself_takes_one_exchange():
+    model = classifier("sparse_categorical_crossentropy", "adam", metrics=["accuracy"])
+    batch = tuple(map(tf.constant, (floats(4), labels_for("Sparse"), floats())))
+    for is_static in (True, False):
+        split, _ = traced(model.train_step, batch, is_static=is_static)
+        split.adopt(ALL)
+
+        assert [bool(each.exchanged) for each in split.partition.steps.waves] == [False, True]
+        whole = [run.node for run in split.partition.steps.all_runs() if not run.placement]
+        assert not list(filter(propagation.is_costly, whole))
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_batches_that_are_joined_by_rows_and_parted_again_are_not_gathered(is_static):
+    class Critic(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.generator = layers.Dense(4, trainable=False)
+            self.critic = keras.Sequential(
+                [layers.Dense(3), layers.Dropout(0.3), layers.BatchNormalization(), layers.Dense(1)]
+            )
+
+        def call(self, x):
+            scores = self.critic(tf.concat([self.generator(x), x], 0), training=True)
+            generated, real = tf.split(scores, 2)
+            return generated - 2 * real
+
+    keras.utils.set_random_seed(0)
+    model = Critic()
+    model(tf.constant(floats(4)))
+    model.compile("sgd", "mse")
+
+    assert compare(model, floats(4), floats(1), is_static=is_static, steps=2) == []
+
+
+def test_a_loop_exchanges_nothing_though_its_weights_have_as_many_rows_as_the_batch():
+    model = keras.Sequential([keras.Input([3, ROWS]), layers.LSTM(ROWS), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    split, _ = traced(model.train_step, (tf.constant(floats(3, ROWS)), tf.constant(floats(1))))
+
+    split.adopt(ALL)
+
+    bodies = [body for run in split.partition.steps.all_runs() for body in run.bodies]
+    assert [body.exchanged() for body in bodies] == [[]] * 4
+
+
+def running_totals():
+    totals = layers.Lambda(lambda x: keras.ops.cumsum(x, 0), output_shape=(3,), name="totals")
+    model = keras.Sequential([keras.Input([4]), layers.Dense(3), totals, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model, (tf.constant(floats(4)), tf.constant(floats(1)))
+
+
+def test_the_self_check_names_a_layer_that_runs_whole_and_changes_nothing(capsys):
+    model, batch = running_totals()
+    split, inputs = traced(model.train_step, batch)
+    before = [each.numpy() for each in split.function.variables]
+
+    assert split.check(inputs, None, "the step") == ALL
+
+    assert "/totals runs on the whole batch in every task: its Cumsum" in capsys.readouterr().out
+    np.testing.assert_equal([each.numpy() for each in split.function.variables], before)
+
+
+@pytest.mark.parametrize(
+    ("compute", "finding"),
+    [(None, "% off in"), (lambda inputs, *_: [inputs[0][:, :1]], "fails when it is split")],
+)
+def test_a_wrong_rule_ends_slow_and_right(monkeypatch, capsys, compute, finding):
+    wrong = dataclasses.replace(rules.Sharding({0: 0}, [0]), compute=compute)
+    monkeypatch.setitem(rules._rules, "Cumsum", lambda _: [wrong])
+    model, batch = running_totals()
+    split, inputs = traced(model.train_step, batch)
+
+    assert split.check(inputs, None, "the step") == WHOLE
+
+    said = capsys.readouterr()
+    assert "warning: the step runs whole in every task" in said.out + said.err
+    assert finding in said.out + said.err
+
+
+def test_python_in_the_forward_pass_is_not_called_by_the_self_check(capsys):
+    calls = []
+
+    def noted(x):
+        return tf.ensure_shape(
+            tf.numpy_function(lambda y: calls.append(1) or y, [x], x.dtype), x.shape
+        )
+
+    dense = layers.Dense(1)
+    split, inputs = traced(lambda batch: dense(noted(batch[0])), (tf.constant(floats(4)),))
+
+    assert (split.check(inputs, None, "the step"), calls) == (WHOLE, [])
+    assert "PyFunc" in capsys.readouterr().out
+
+
+def test_a_batch_that_does_not_fit_in_memory_is_checked_on_fewer_rows(monkeypatch):
+    model, _ = running_totals()
+    batch, asked = (tf.ones([64, 4]), tf.ones([64, 1])), []
+    split, inputs = traced(model.train_step, batch)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10_000)
+
+    def retrace(rows):
+        asked.append(rows)
+        return traced(model.train_step, [each[:rows] for each in batch])
+
+    assert split.check(inputs, retrace, "the step") == ALL
+    assert [2 <= rows < 32 for rows in asked] == [True]
+    assert split.partition.graph is split.graph

@@ -1,0 +1,66 @@
+"""How Keras' `fit` reads arrays, generators and PyDatasets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter.capability import needed_to
+from qnd.adapter.patching import Patch, intercepted
+
+_needed = needed_to("resume the input of fit")
+
+
+@_needed
+def dropping_unread_batches(when: Callable[[], bool]) -> Patch:
+    """What a finite PyDataset's workers have read ahead would be the next epoch's first batches."""
+    from keras.src.trainers.data_adapters import py_dataset_adapter
+
+    @_needed
+    def stop(original: Callable[..., None], enqueuer: Any, *more: Any, **named: Any) -> None:
+        original(enqueuer, *more, **named)
+        if when() and enqueuer.py_dataset.num_batches is not None:
+            enqueuer.ready_queue.queue.clear()
+
+    return intercepted(py_dataset_adapter.PyDatasetEnqueuer, "stop", stop)
+
+
+@_needed
+def wrapping_array_datasets(wrap: Callable[[Any], Any]) -> Patch:
+    """Keras iterates over what `wrap` gives for the dataset that it has made of arrays."""
+    from keras.src.backend.tensorflow.trainer import TFEpochIterator
+    from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
+    @_needed
+    def dataset_of(original: Callable[[Any], Any], epochs: Any) -> Any:
+        dataset = original(epochs)
+        return wrap(dataset) if isinstance(epochs.data_adapter, ArrayDataAdapter) else dataset
+
+    return intercepted(TFEpochIterator, "_get_iterator", dataset_of)
+
+
+@_needed
+def reading_generators_ahead(is_wanted: bool) -> Patch:
+    """Whether Keras reads from a Python generator before a step asks for the batch."""
+    from keras.src.trainers.data_adapters import generator_data_adapter
+
+    @_needed
+    def dataset_of(original: Callable[[Any], Any], adapter: Any) -> Any:
+        if is_wanted:
+            return original(adapter)
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return original(adapter)._input_dataset.with_options(options)
+
+    return intercepted(generator_data_adapter.GeneratorDataAdapter, "get_tf_dataset", dataset_of)
+
+
+@_needed
+def first_epoch_of(model: Any) -> int | None:
+    """Where `BackupAndRestore` has told `fit` to begin, in this call and all later ones."""
+    return model._initial_epoch  # type: ignore[no-any-return]
+
+
+@_needed
+def set_first_epoch(model: Any, epoch: int | None) -> None:
+    model._initial_epoch = epoch

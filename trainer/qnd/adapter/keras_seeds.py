@@ -1,0 +1,40 @@
+"""The global random generators of Keras and NumPy."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qnd.adapter.capability import needed_to
+from qnd.adapter.patching import Patch, intercepted
+
+_needed = needed_to("keep random generators alike in each task")
+
+
+@_needed
+def global_seed_generator() -> Any:
+    """The one behind `keras.random` calls that have no seed."""
+    from keras.src.random import seed_generator
+
+    return seed_generator.global_seed_generator()
+
+
+@_needed
+def existing_seed_generator() -> Any:
+    """The same, or None if nothing has needed it yet: making it draws from Python's generator."""
+    from keras.src.backend.common import global_state
+
+    return global_state.get_global_attribute("global_seed_generator")
+
+
+@_needed
+def seeding_generators(seed: int) -> Patch:
+    """NumPy's generators that are given no seed get one from this and their number."""
+    numbers = itertools.count()
+
+    def default_rng(original: Callable[..., Any], given: Any = None, **named: Any) -> Any:
+        given = named.get("seed", given)
+        return original([seed, next(numbers)] if given is None else given)
+
+    return intercepted(np.random, "default_rng", default_rng)

@@ -1,0 +1,154 @@
+"""What a `tf.data.Dataset` is made of."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter import tf_functions
+from qnd.adapter.capability import needed_to
+from qnd.adapter.patching import Patch, intercepted
+
+_needed = needed_to("look into a tf.data.Dataset")
+
+
+@_needed
+def options_of(dataset: Any) -> Any:
+    """`dataset.options()` warns inside a graph, and gives the defaults."""
+    return dataset._options_attr
+
+
+@_needed
+def datasets_behind(dataset: Any) -> list[Any]:
+    """The dataset and all that it reads from, the last stage first."""
+    found, pending = [], [dataset]
+    while pending:
+        each = pending.pop(0)
+        found.append(getattr(each, "_dataset", each))  # A graph's datasets are wrapped.
+        pending += found[-1]._inputs()
+    return found
+
+
+@_needed
+def inputs_of(dataset: Any) -> list[Any]:
+    return list(dataset._inputs())
+
+
+@_needed
+def stages_of(dataset: Any) -> list[str]:
+    """The names of their classes."""
+    stages = []
+    for each in datasets_behind(dataset):
+        stages.append(type(each).__name__)
+        if function := getattr(each, "_map_func", None):
+            # A generator's dataset is made inside a function.
+            kinds = {op.type for op in function.function.graph.get_operations()}
+            stages += kinds & {"GeneratorDataset"}
+    return stages
+
+
+@_needed
+def graph_of(dataset: Any) -> Any:
+    return tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+
+
+@_needed
+def seeding_shuffles(seeds: Iterator[int]) -> Patch:
+    """Each `Dataset.shuffle` that is given no seed takes the next of these."""
+
+    def shuffle(
+        original: Callable[..., Any],
+        dataset: Any,
+        buffer_size: Any,
+        seed: Any = None,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        return original(dataset, buffer_size, next(seeds) if seed is None else seed, *more, **named)
+
+    return intercepted(tf.data.Dataset, "shuffle", shuffle)
+
+
+@_needed
+def noting_shuffles(note: Callable[[Any], None]) -> Patch:
+    """What each `Dataset.shuffle` gives is first given to `note`."""
+
+    def shuffle(original: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        note(shuffled := original(*positional, **named))
+        return shuffled
+
+    return intercepted(tf.data.Dataset, "shuffle", shuffle)
+
+
+@_needed
+def operations_in(dataset: Any) -> list[Any]:
+    """The definitions of those that its functions may run."""
+    wrappers = (wrapper for each in datasets_behind(dataset) for wrapper in each._functions())
+    return [node for each in wrappers for node in tf_functions.operations_in(each.function)]
+
+
+@_needed
+def tensors_in(dataset: Any) -> list[Any]:
+    """Those that its sources hold, and those that its functions have captured."""
+    found: list[Any] = []
+    for each in datasets_behind(dataset):
+        for value in () if each._inputs() else vars(each).values():
+            if isinstance(value, tf.data.Dataset):  # A reader holds its files' names so.
+                found += tensors_in(value)
+            else:
+                found += value if isinstance(value, list | tuple) else [value]
+        found += [x for wrapper in each._functions() for x in wrapper.function.captured_inputs]
+    tensors = (x for x in found if isinstance(x, tf.__internal__.EagerTensor))
+    return [x for x in tensors if x.dtype not in (tf.resource, tf.variant)]
+
+
+@_needed
+def constants_in(dataset: Any) -> list[Any]:
+    """The numbers within its functions."""
+    protos = (node.attr["value"].tensor for node in operations_in(dataset) if node.op == "Const")
+    numbers = (x for x in protos if x.dtype not in (tf.string, tf.variant))
+    return sorted(map(tf.make_ndarray, numbers), key=lambda each: (each.shape, each.tobytes()))
+
+
+@_needed
+def without_a_copy(tensor: Any) -> Any:
+    return tensor._numpy()
+
+
+@_needed
+def python_functions_in(dataset: Any) -> list[Any]:
+    """Those that it calls back, for `from_generator`, `numpy_function` or `py_function`."""
+    from tensorflow.python.ops import script_ops
+
+    calls = (node for node in operations_in(dataset) if "PyFunc" in node.op)
+    return [script_ops._py_funcs.get(node.attr["token"].s.decode()) for node in calls]
+
+
+@_needed
+def python_within(holder: Any) -> Any:
+    """The script's function, if this is one of TensorFlow's holders of such. Otherwise None."""
+    from tensorflow.python.ops import script_ops
+
+    if isinstance(holder, tf.data.Dataset._GeneratorState):
+        return holder._generator
+    if isinstance(holder, tf.types.experimental.PolymorphicFunction):
+        return holder.python_function
+    return holder._func if isinstance(holder, script_ops.EagerFunc) else None
+
+
+@_needed
+def before_iterating(prepare: Callable[[Any], None]) -> Patch:
+    """Each dataset is given to `prepare` before it makes an iterator."""
+
+    def iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
+        prepare(dataset)
+        return original(dataset)
+
+    return intercepted(tf.data.Dataset, "__iter__", iterate)
+
+
+@_needed
+def iterate_unnoticed(dataset: Any) -> Any:
+    """Past `before_iterating`."""
+    return inspect.unwrap(tf.data.Dataset.__iter__)(dataset)

@@ -1,0 +1,40 @@
+"""When a `tf.Variable` is used."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from qnd.adapter.capability import needed_to
+
+_needed = needed_to("tell which variables a script uses")
+_watchers: list[Callable[[Any], None]] = []
+
+
+@contextmanager
+def before_each_use(note: Callable[[Any], None]) -> Iterator[None]:
+    """A read or a write of any variable, also by TensorFlow's C++, first calls this."""
+    _watch_handles()
+    _watchers.append(note)
+    try:
+        yield
+    finally:
+        _watchers.remove(note)
+
+
+@functools.cache
+@_needed
+def _watch_handles() -> None:
+    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+    def get(variable: Any, watchers: list[Callable[[Any], None]] = _watchers) -> Any:
+        if "_handle" not in vars(variable):
+            raise AttributeError("_handle")
+        for note in watchers:
+            note(variable)
+        return vars(variable)["_handle"]
+
+    def set_(variable: Any, handle: Any) -> None:
+        vars(variable)["_handle"] = handle
+
+    BaseResourceVariable._handle = property(get, set_)

@@ -1,1 +1,0 @@
-"""A job's tasks, and how they reach each other."""

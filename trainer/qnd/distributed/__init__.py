@@ -1,0 +1,1 @@
+"""How a job's tasks find each other, and what they exchange."""

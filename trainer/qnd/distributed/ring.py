@@ -1,0 +1,117 @@
+"""Adds up arrays over all tasks, each of which has a connection to the next one.
+
+TensorFlow's own ring packs each tensor into two nested messages, which costs three times the CPU.
+"""
+
+import os
+import socket
+import struct
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from qnd.process import network
+
+# Before each part: which sum it belongs to, and the bytes of the whole.
+_HEADER = struct.Struct("<qq")
+# TensorFlow takes an array without a copy if it starts at a multiple of this.
+_ALIGNMENT = 64
+
+_rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
+
+
+class Ring:
+    def __init__(self, rank: int, size: int, before: socket.socket, after: socket.socket) -> None:
+        self.rank, self.size = rank, size
+        self._before, self._after = before, after
+        self._sender = ThreadPoolExecutor(1, "qnd-ring")
+        for each in (before, after):
+            each.settimeout(None)
+            network.keep_alive(each)
+        after.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _rings.add(self)
+
+    def sum(self, own: Any, label: int) -> Any:
+        """The same bits in all tasks, since each number is added up by one and then passed on.
+
+        All must give one label and size. A lost peer is an OSError, here and so in all the others.
+        """
+        flat = np.ravel(own)
+        total, header = _aligned_like(flat), _HEADER.pack(label, flat.nbytes)
+
+        def part(array: Any, behind: int) -> Any:
+            at = (self.rank - behind) % self.size
+            return array[len(array) * at // self.size : len(array) * (at + 1) // self.size]
+
+        try:
+            for turn in range(2 * (self.size - 1)):
+                coming = part(total, turn + 1)
+                self._pass_on(header, part(total if turn else flat, turn), coming)
+                if turn < self.size - 1:
+                    with np.errstate(all="ignore"):  # Loss scaling expects overflows.
+                        coming += part(flat, turn + 1)
+        except BaseException:
+            self.abort()
+            raise
+        return total.reshape(np.shape(own))
+
+    def abort(self) -> None:
+        """From any thread: have the sum under way, and all later ones, fail in all tasks."""
+        for each in (self._before, self._after):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._before.close()
+        self._after.close()
+
+    def _pass_on(self, header: bytes, going: Any, coming: Any) -> None:
+        sending = self._start_sending([memoryview(header), going.view(np.uint8).data])
+        self._receive(theirs := memoryview(bytearray(len(header))))
+        if theirs != header:
+            raise ValueError(
+                "the tasks are adding up different tensors: all must build the same model, and "
+                "take the same steps in the same order"
+            )
+        self._receive(coming.view(np.uint8).data)
+        if sending:
+            sending.result()
+
+    def _start_sending(self, pieces: list[memoryview]) -> Future[None] | None:
+        """All tasks send at once, so what the kernel has no room for is left to a thread."""
+        sent = 0
+        with suppress(BlockingIOError):
+            sent = self._after.sendmsg(pieces, (), socket.MSG_DONTWAIT)
+        if sent == sum(map(len, pieces)):
+            return None
+
+        def send_the_rest(skip: int) -> None:
+            for piece in pieces:
+                self._after.sendall(piece[skip:])
+                skip = max(0, skip - len(piece))
+
+        return self._sender.submit(send_the_rest, sent)
+
+    def _receive(self, room: memoryview) -> None:
+        while room:
+            # In one call if it can be, since each has to wait for Python's lock.
+            if not (count := self._before.recv_into(room, 0, socket.MSG_WAITALL)):
+                raise ConnectionResetError
+            room = room[count:]
+
+
+def _aligned_like(flat: Any) -> Any:
+    room = np.empty(flat.nbytes + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][: flat.nbytes].view(flat.dtype)
+
+
+def _close_all() -> None:
+    for ring in _rings:
+        ring.close()
+
+
+# A data loader's forked worker would hold the connections open after its parent's death.
+os.register_at_fork(after_in_child=_close_all)

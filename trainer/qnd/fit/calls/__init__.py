@@ -1,0 +1,1 @@
+"""Shares the script's calls of traced functions and of layers among the tasks."""

@@ -1,0 +1,147 @@
+"""What a task knows of one of the script's traced functions, and what the tasks have agreed on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter import tf_functions
+from qnd.fit import checksums
+from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
+from qnd.keras_model import building
+from qnd.keras_model.step import cost, random_ops, self_check
+from qnd.keras_model.step.function import WHOLE, SplitFunction
+from qnd.keras_model.step.partition import Reach
+from qnd.process import logs
+
+# A call with fewer takes about as long as asking the other tasks to share it.
+MIN_MULTIPLICATIONS = 2e7
+# For each operation of a graph: splitting and checking it takes a core about as long as these.
+MULTIPLICATIONS_TO_SPLIT = 2e7
+
+
+class SharedFunction:
+    def __init__(
+        self,
+        function: Any,
+        group: WorkerGroup,
+        retrace: Callable[[int, int], tuple[SplitFunction, Sequence[Any]]],
+    ) -> None:
+        self.function, self._group, self.retrace = function, group, retrace
+        self.name = f"the function {function.graph.name}"
+        self.is_compiled = tf_functions.is_compiled(function)
+        # XLA gives a stateful operation no stream that a seed would repeat.
+        is_repeatable = group.size > 1 or not self.is_compiled
+        self.keeps_streams = is_repeatable and random_ops.is_drawn_in(
+            function, random_ops.STATELESS
+        )
+        # By the inputs that a tape records.
+        self.taped: dict[tuple[int, ...], Any] = {}
+        self._is_split: bool | None = None
+        self._is_costly: bool | None = None
+        self._spent = 0.0
+
+    @functools.cached_property
+    def split(self) -> SplitFunction:
+        return SplitFunction(self.function)
+
+    @functools.cached_property
+    def hidden_stream(self) -> str | None:
+        """The kind of a random operation whose place in its stream cannot be saved."""
+        return next(iter(random_ops.hidden_streams(self.function)), None)
+
+    def with_backward_pass(self, passes: SplitFunction) -> "SharedFunction":
+        both = SharedFunction(self.function, self._group, self.retrace)
+        both.name, both.split, both._is_costly = self.name, passes, True
+        return both
+
+    def rewind(self) -> None:
+        if self.keeps_streams:
+            with tf.init_scope():
+                self.split.counters.assign(tf.zeros_like(self.split.counters))
+
+    def _has_a_row_for_each(self, inputs: Sequence[Any]) -> bool:
+        if self.split.batch is None:
+            self.split.find_batch(inputs)
+        return self.split.rows_of(inputs) >= self._group.size
+
+    def is_worth_sharing(self, inputs: Sequence[Any]) -> bool:
+        """The same in each task that makes this call, since it asks none of the others."""
+        if self._is_costly is False or self._is_split is False:
+            return False
+        if self._is_costly is None:
+            self._is_costly = self._estimate(inputs)
+        return bool(self._is_costly) and self._has_a_row_for_each(inputs)
+
+    def _estimate(self, inputs: Sequence[Any]) -> bool | None:
+        given = len(inputs) - len(self.function.captured_inputs)
+        if any(each.dtype in (tf.resource, tf.variant) for each in inputs[:given]):
+            return False  # What lies behind it cannot be compared.
+        count = self._multiplications(inputs)
+        return None if count is None else 0 < count >= MIN_MULTIPLICATIONS
+
+    def _multiplications(self, inputs: Sequence[Any]) -> float | None:
+        """Of the operations that would be split. None if these inputs cannot be."""
+        try:
+            if not self._has_a_row_for_each(inputs) or not self.split.batch:
+                return None
+            plan = self.split.partition_for(Reach.GUESSES | Reach.LOOPS).plan
+        except Exception:  # Whatever it is, the plain call is right.
+            return 0
+        return max(1, cost.multiplications(plan, self.split.rows_of(inputs)))
+
+    def is_due(self, inputs: Sequence[Any], what: str) -> bool:
+        """For a step of `fit`. A later trace, as for a last batch, is split once that would pay."""
+        if self._is_split is not None or not self.is_loaded(what):
+            return True
+        self._has_a_row_for_each(inputs)
+        batch = self.split.batch
+        if not batch or all(each.shape.is_fully_defined() for each in batch.inputs):
+            return True
+        self._spent += self._multiplications(inputs) or 0
+        return self._spent >= MULTIPLICATIONS_TO_SPLIT * len(self.split.graph.nodes)
+
+    def checksum(self, inputs: Sequence[Any]) -> int:
+        """Of all that the call reads."""
+        tensors = [each for each in inputs if each.dtype not in (tf.resource, tf.variant)]
+        return checksums.of_tensors(tensors) ^ self._variables()
+
+    @functools.cached_property
+    def _variables(self) -> Callable[[], int]:
+        counters = [] if self.split.counters is None else [self.split.counters]
+        return checksums.sampling([*building.captured_variables(self.function.graph), *counters])
+
+    def agree(self, inputs: Sequence[Any], what: str) -> bool:
+        """In all tasks, at the same call: whether to split it."""
+        if self._is_split is False or not self.is_loaded(what):
+            return False
+        if not self._has_a_row_for_each(inputs) and self.split.batch:
+            return False
+        if self._is_split is None:
+            self._is_split = self._is_checked(inputs, what)
+        return self._is_split
+
+    def is_loaded(self, what: str) -> bool:
+        try:
+            return bool(self.split)
+        except Exception as error:  # What nobody foresaw must end slow and right.
+            if self._group.size > 1:
+                cause = self_check.gist(error)
+                logs.warn(f"{what} runs whole in every task, since qnd cannot read it ({cause})")
+            self._is_split = self.keeps_streams = False
+            return False
+
+    def _is_checked(self, inputs: Sequence[Any], what: str) -> bool:
+        group, split, rows = self._group, self.split, self.split.rows_of(inputs)
+        reach = split.check(inputs, lambda n: self.retrace(n, rows), what) if group.is_leader else 0
+        digests, reaches = group.all_gather(SyncPoint.TRACE, split.digest, reach)
+        if odd := first_to_differ(digests):
+            group.say_once(
+                f"{what} runs whole in every task, since {group.name(odd)} has traced other "
+                "operations or constants than the leader"
+            )
+        split.adopt(WHOLE if odd else reaches[0])
+        if split.partition:
+            split.build(group.member)
+        return split.partition is not None

@@ -1,0 +1,75 @@
+"""What the traces of a model's step have drawn, and where their `tf.random` operations are.
+
+Each trace has its own streams, and which trace a batch gets depends on the batches before it. So a
+save names the traces in order. They are made again, each from the generators that it had then,
+before their counters are put back.
+"""
+
+import base64
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from qnd.adapter import tf_functions
+from qnd.fit.calls import tracer
+from qnd.fit.calls.shared import SharedFunction
+from qnd.fit.calls.splitter import Splitter
+from qnd.fit.resume import read_ahead, rng
+
+Record = Mapping[str, Any]
+
+_KEY = "qnd_traces"
+
+
+def note(own: Any, called: SharedFunction | None) -> None:
+    """`own` is the function that Keras has made, which a new `compile` replaces."""
+    is_new = called and called not in _traces_of(own)
+    if called and is_new and (called.keeps_streams or tracer.drawn_from(called.function)):
+        vars(own)[_KEY] = [*_traces_of(own), called]
+
+
+def are_kept_by(own: Any) -> bool:
+    return any(each.keeps_streams for each in _traces_of(own))
+
+
+def _traces_of(own: Any) -> list[SharedFunction]:
+    return list(getattr(own, _KEY, ()))
+
+
+def read(own: Any) -> list[Record]:
+    def record(trace: SharedFunction) -> Record:
+        ((spec,), _) = trace.function.structured_input_signature
+        return {
+            "batch": base64.b64encode(tf_functions.encode_spec(spec)).decode(),
+            "counters": trace.split.counters.numpy().tolist() if trace.keeps_streams else [],
+            "generators": tracer.drawn_from(trace.function),
+        }
+
+    return list(map(record, _traces_of(own)))
+
+
+def load(own: Any, records: list[Record], splitter: Splitter) -> None:
+    for record in records:
+        spec = tf_functions.decode_spec(base64.b64decode(record["batch"]))
+        with drawing_as_then(record):
+            trace = splitter.trace(own, spec)
+        note(own, trace)
+        if (
+            trace
+            and trace.keeps_streams
+            and trace.split.counters.shape == [len(record["counters"])]
+        ):
+            trace.split.counters.assign(record["counters"])
+
+
+@contextmanager
+def drawing_as_then(record: Record) -> Iterator[None]:
+    """For a block that makes the record's trace again."""
+    then = record.get("generators")
+    if then and then != rng.read_python():
+        read_ahead.wait()
+        with rng.undone():
+            rng.load(then)
+            yield
+    else:
+        yield

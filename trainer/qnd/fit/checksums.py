@@ -1,0 +1,52 @@
+"""Short numbers that are equal in all tasks, and after a restart, if what they stand for is."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter import tf_functions
+
+_SAMPLED = 4096
+
+
+def of_value(value: Any) -> int:
+    return _hash(repr(value).encode())
+
+
+def of_tensors(tensors: Iterable[Any]) -> int:
+    """Fast enough for each batch."""
+    plain = [x for x in tensors if isinstance(x, tf.Tensor) and x.dtype != tf.variant]
+    return _hash(b"".join(b"%a%s" % (x.shape, _fingerprint(x).numpy().tobytes()) for x in plain))
+
+
+def sampling(variables: Sequence[Any]) -> Callable[[], int]:
+    """A function for the variables' values. Of a large one it reads only evenly spaced elements."""
+
+    def sample(variable: Any) -> Any:
+        flat = tf.reshape(variable.read_value(), [-1])
+        stride = (variable.shape.num_elements() or 0) // _SAMPLED | 1
+        return _fingerprint(flat[None, ::stride])
+
+    def read() -> Any:
+        return tf.concat([_fingerprint(tf.constant(0)), *map(sample, variables)], 0)
+
+    function = tf.function(read, autograph=False).get_concrete_function()
+    return lambda: _hash(tf_functions.call_flat(function, []).numpy().tobytes())
+
+
+def _fingerprint(tensor: Any) -> Any:
+    rows = tensor if tensor.shape.rank else tensor[None]
+    return tf.raw_ops.Fingerprint(data=rows, method="farmhash64")
+
+
+def of_batch(batch: Any) -> int:
+    """As a save records it."""
+    leaves = [x for x in tf.nest.flatten(batch, expand_composites=True) if isinstance(x, tf.Tensor)]
+    plain = [x for x in leaves if x.dtype != tf.variant]
+    return _hash(b"".join(tf.io.serialize_tensor(x).numpy() for x in plain))
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

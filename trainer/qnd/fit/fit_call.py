@@ -1,0 +1,391 @@
+"""One call of `Model.fit`: Keras' own loop, with steps that are shared, saved and resumed."""
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NoReturn
+
+import keras
+
+from qnd.adapter import keras_data, tf_seeds
+from qnd.fit.callback_proxy import CallbackProxy
+from qnd.fit.callbacks import Callbacks
+from qnd.fit.calls import streams
+from qnd.fit.context import FitContext
+from qnd.fit.feeder import Feeder
+from qnd.fit.fit_state import FitState
+from qnd.fit.large_embeddings import LargeEmbeddings
+from qnd.fit.model_sync import ModelSync
+from qnd.fit.reader import LazyDataset, Reader, usable
+from qnd.fit.resume import rng
+from qnd.fit.resume.replay import Stage
+from qnd.fit.settings import STALL_SECS
+from qnd.fit.step_runner import StepRunner
+from qnd.fit.worker_group import SyncPoint
+from qnd.inputs.tuning import tuned
+from qnd.keras_model.rollback import Rollback
+from qnd.process import logs, signals, watchdog
+from qnd.process.errors import PeerLostError
+
+_TRAINING = "training"
+_SYNCED_EVENTS = ("on_epoch_begin", "on_test_begin", "on_epoch_end", "on_train_end")
+
+
+class FitCall:
+    def __init__(self, context: FitContext, model: Any, arguments: Mapping[str, Any]) -> None:
+        context.calls += 1
+        self.model, self._context, self._arguments = model, context, arguments
+        self._group, self._number = context.group, context.calls
+        self._callbacks = Callbacks(
+            arguments["callbacks"],
+            arguments["verbose"],
+            is_leader=self._group.is_leader,
+            root=context.workspace.root,
+        )
+        self._tables = LargeEmbeddings(
+            model, is_lazy=context.settings.lazy_updates, says=self._group.is_leader
+        )
+        self._synced: ModelSync | None = None
+        self._watch, self._outlasting = ExitStack(), ExitStack()
+        self._rollback: Rollback[int] | None = None
+        self._examples = self._steps = 0
+        self._is_interrupted = False
+        self._own_test: Any = None
+        self._has_drawn_with_a_seed = False
+
+    def run(self, fit: Callable[..., Any]) -> Any:
+        group = self._group
+        steering, hearing = group.all_gather(
+            SyncPoint.FIT, self._callbacks.may_steer_batches, self._callbacks.hears_validation
+        )
+        # A callback would take the part of a validation for the whole.
+        self._may_cut_validation = not any(hearing)
+        self._syncs_each_batch = any(steering) and group.size > 1
+        self._state = FitState(self._context, self.model, self._arguments, self._callbacks)
+        self._replay, self._position = self._state.replay, self._state.position
+        given = self._arguments["x"], self._arguments["validation_data"]
+        for data in given:
+            self._context.catch_up(data)
+        self._training = self._feeder(given[0], is_training=True)
+        self._testing = self._feeder(given[1], is_training=False)
+        self._drawn_before, self._draws_before = rng.read(), self._context.splitter.loose_draws
+        relay = CallbackProxy(self._callbacks, self)
+        self._take_over()
+        # The leader's heartbeat keeps a follower's watchdog quiet, also between epochs.
+        patience = 0 if group.is_leader else self._context.settings.stall_secs
+        following = watchdog.watching(patience, _TRAINING, setting=STALL_SECS)
+        shuffles = self._context.shuffles.in_fit(keras.tree.flatten(given), self._state.shuffles)
+        with signals.deferred() as self._stop, following, self._watch, self._outlasting, shuffles:
+            try:
+                with (
+                    tf_seeds.drawing_with_a_seed(self._note_draw_with_a_seed),
+                    keras_data.dropping_unread_batches(lambda: not self.is_live),
+                    keras_data.wrapping_array_datasets(self._array_dataset),
+                    # How far it had read would differ among tasks, and the rest is lost.
+                    keras_data.reading_generators_ahead(group.size == 1),
+                ):
+                    fit(self.model, **{**self._arguments, "callbacks": [relay], "verbose": 0})
+            finally:
+                if self.model.train_function == self._train:
+                    self.model.train_function = self._own_train
+            self._finish()
+            if group.is_alone:
+                self._leave()
+        return self.model.history
+
+    def _feeder(self, data: Any, *, is_training: bool) -> Feeder:
+        model, group = self.model, self._group
+        reader = Reader(data, self._replay, "train" if is_training else "test")
+        runner = StepRunner(
+            model, group, self._context.splitter, self._tables, is_training=is_training
+        )
+        return Feeder(model, group, reader, runner, is_training=is_training)
+
+    def _note_draw_with_a_seed(self) -> None:
+        self._has_drawn_with_a_seed = True
+
+    def _array_dataset(self, dataset: Any) -> Any:
+        # With the autotuner, an epoch can end with a wait of seconds.
+        return tuned(dataset) if self.is_live else LazyDataset(tuned(dataset))
+
+    def _take_over(self) -> None:
+        self._tables.prepare()
+        self.model.make_train_function()
+        if self.model.train_function != self._train:
+            self._own_train, self.model.train_function = self.model.train_function, self._train
+            self._rollback = None
+
+    @property
+    def is_live(self) -> bool:
+        return self._replay.replaying is None
+
+    def before(self, event: str, *arguments: Any) -> None:
+        """Keras has come to this event, in a replay or not."""
+        replay = self._replay
+        if event == "on_train_begin":
+            if self._training.reader.runs_python:  # Keras has looked at its first batches.
+                self._training.reader.draws_from |= rng.drawn_since(self._drawn_before)
+            self._callbacks.note_settings()
+            if replay.replaying not in (None, Stage.RETURN):
+                with self.in_callback(event):
+                    self._callbacks.all.on_train_begin()
+                self._callbacks.note_settings()
+            if replay.replaying:
+                self._state.begin_replay()
+        elif event == "on_epoch_begin":
+            if replay.replaying == Stage.EPOCH and replay.is_in_last_pass:
+                self._resume()
+                replay.replaying = None
+            self._position.epoch = arguments[0]
+            replay.begin_pass()
+        elif event == "on_test_begin":
+            self._watch.close()
+            replay.begin_pass()
+        elif event == "on_epoch_end":
+            self._watch.close()
+            self.model.stop_training |= replay.replaying == Stage.RETURN and replay.has_caught_up
+        if replay.replaying:
+            self._begin_pass(event)
+
+    def in_callback(self, event: str) -> AbstractContextManager[None]:
+        return self._context.shuffles.in_callback(event)
+
+    def _begin_pass(self, event: str) -> None:
+        if event in ("on_epoch_begin", "on_test_begin"):
+            (self._training if event == "on_epoch_begin" else self._testing).reader.begin_pass()
+
+    def after(self, event: str, *arguments: Any) -> None:
+        """The script's callbacks have had this event."""
+        context, synced = self._context, self._synced
+        if event == "on_train_begin":
+            self._callbacks.note_settings()
+        elif event == "on_train_batch_begin":
+            self._take_over()  # A callback may have compiled the model again.
+        elif event == "on_train_batch_end":
+            self._position.logs = arguments[1]
+            if synced and self._syncs_each_batch:
+                synced.follow_leaders_pace()
+            if context.reporter:
+                waits = self._group.waits
+                context.reporter.stepped(context.step, self._examples, self._position.logs, waits)
+        elif event == "on_test_batch_end" and self._syncs_each_batch:
+            (stops,) = self._group.all_gather(SyncPoint.STEPPED, self.model.stop_evaluating)
+            self.model.stop_evaluating = bool(stops[0])
+        elif event in _SYNCED_EVENTS and synced:
+            synced.follow_leader()
+            if event == "on_epoch_end" and arguments[0] == self._arguments["epochs"] - 1:
+                self._state.note_end_of_epochs(synced)
+        self._begin_pass(event)
+
+    def _train(self, iterator: Any) -> Any:
+        replay, context = self._replay, self._context
+        if replay.replaying == Stage.STEP and replay.has_caught_up:
+            self._resume()
+            replay.replaying = None
+        if replay.replaying:
+            return self._replay_step(iterator)
+        is_first = self._synced is None
+        # A step that keeps random streams must always go through the same trace.
+        wants_batches = is_first or streams.are_kept_by(self._own_train)
+        batches, must_stop = self._training.take(
+            iterator, wants_batches=wants_batches, is_stopping=bool(self._stop)
+        )
+        if is_first and batches:
+            self._meet(usable(batches[0]))
+        if self._synced and self._syncs_each_batch and not must_stop:
+            self._synced.follow_leaders_pace()
+        must_stop |= self._group.is_alone
+        saver = context.checkpointer
+        if must_stop or (self._steps and saver and saver.schedule.is_due(context.step)):
+            self._save(Stage.STEP)
+        if must_stop:
+            self._leave()
+        if not replay.passes[-1].calls:
+            self._watch_for_stalls()
+        step_logs = self._step_or_save(batches)
+        self._steps += 1
+        if self._group.is_leader and self._group.size > 1:
+            self._keep_ready_to_save()
+        taken = len(batches) if isinstance(batches, list) else self.model.steps_per_execution
+        context.steps.value, self._examples = context.step + taken, taken * self._training.rows
+        watchdog.beat(_TRAINING)
+        return step_logs
+
+    def _step_or_save(self, batches: Any) -> Any:
+        if self._rollback:
+            self._rollback.renew(self._context.step)
+        with self._group.together():
+            return self._step(self._training, self._own_train, batches)
+        if self._rollback and self._rollback.restore():
+            self._save(Stage.STEP)
+        return self._leave()
+
+    def _keep_ready_to_save(self) -> None:
+        """After a step, since only the first has made all variables."""
+        if self._steps == 1:
+            self._outlasting.enter_context(self._group.outlasting())
+        if self._synced and not self._rollback:
+            self._rollback = Rollback(self._synced.variables(), is_for_one_step=True)
+
+    def _step(self, feeder: Feeder, own: Callable[[Any], Any], batches: Any) -> Any:
+        try:
+            step_logs = feeder.run(own, batches)
+        except StopIteration:
+            self._replay.count(ran_out=True)
+            raise
+        self._replay.count()
+        return step_logs
+
+    def _watch_for_stalls(self) -> None:
+        self._watch.close()
+        if self._group.is_leader and self._group.size > 1:
+            patience = self._context.settings.stall_secs
+            self._watch.enter_context(watchdog.watching(patience, _TRAINING, setting=STALL_SECS))
+
+    def _replay_step(self, iterator: Any) -> Any:
+        replay = self._replay
+        batch = self._training.pass_over(iterator, wants_batch=self._synced is None)
+        if self._synced is None:
+            self._meet(batch)
+        had_batch = self._training.reader.replay()
+        if replay.replaying != Stage.STEP and replay.has_caught_up:
+            self.model.stop_training = self._state.was_stopping
+            if replay.replaying == Stage.VALIDATION:
+                self._resume()
+        if not had_batch:
+            raise StopIteration
+        return self._position.logs
+
+    def _meet(self, batch: Any) -> None:
+        """At the first batch: the model is the same in all tasks, and the one that was saved."""
+        with streams.drawing_as_then(next(iter(self._state.streams.get("train", ())), {})):
+            traced = self._training.trace(self._own_train, batch)
+        synced = ModelSync(self.model, self._group, batch, traced, needs_variables=not self.is_live)
+        self._synced = synced
+        self._state.fingerprint.meet(
+            batch, self._callbacks.all.params["steps"], self._context.script
+        )
+        synced.follow_leader()
+
+    def validate(self, evaluate: Callable[[], Any]) -> Any:
+        """`fit`'s own call of `evaluate`."""
+        replay, model = self._replay, self.model
+        if replay.replaying == Stage.VALIDATION and replay.has_caught_up:
+            self._state.load_generators(self._training.reader)
+            replay.replaying = None
+        model.make_test_function()
+        own = self._own_test = model.test_function
+        go_back = self._bookmark() if self.is_live else None
+        model.test_function = functools.partial(self._test, own)
+        try:
+            results = evaluate()
+        finally:
+            model.test_function = own
+        if self._is_interrupted and go_back:
+            replay.passes.pop()
+            self._save(Stage.VALIDATION, go_back())
+            self._leave()
+        if self.is_live and self._context.reporter:
+            self._position.validation = self._context.step, results
+            self._context.reporter.validated(*self._position.validation)
+        return results
+
+    def _bookmark(self) -> Callable[[], Any]:
+        """A function that goes back to before a validation, and gives the streams as they were."""
+        go_back = self._synced.bookmark() if self._synced else None
+        drawn, places = rng.read(), self._streams()
+
+        def undo() -> Any:
+            if go_back:
+                go_back()
+            rng.load(drawn)
+            return places
+
+        return undo
+
+    def _test(self, own: Callable[[Any], Any], iterator: Any) -> Any:
+        if self._replay.replaying:
+            self._testing.pass_over(iterator, wants_batch=False)
+            if not self._testing.reader.replay():
+                raise StopIteration
+            return {}
+        wants_batches = not self._testing.rows or streams.are_kept_by(own)
+        batches, self._is_interrupted = self._testing.take(
+            iterator,
+            wants_batches=wants_batches,
+            is_stopping=bool(self._stop) and self._may_cut_validation,
+        )
+        if not (self._is_interrupted or self._group.is_alone):
+            with self._group.together():
+                return self._step(self._testing, own, batches)
+        if not self._may_cut_validation:
+            self._leave()
+        self._is_interrupted = True
+        self._replay.count(ran_out=True)
+        raise StopIteration
+
+    def _leave(self) -> NoReturn:
+        if self._context.checkpointer:
+            self._context.checkpointer.schedule.wait()
+        self._stop.honour()
+        raise PeerLostError(self._group.cluster.task)
+
+    def _finish(self) -> None:
+        context = self._context
+        if not self._synced:
+            return
+        context.lineage = self._state.lineage()
+        if self._replay.replaying:
+            self._resume()
+            if self._arguments["steps_per_epoch"]:
+                context.unread.append((self._arguments["x"], self._training.reader))
+            logs.say(f"fit number {self._number} had finished before: going on with its result")
+            return
+        is_needed = self._stop or self._group.is_alone or self._state.has_one
+        # A call that ends unsaved is simply made again, and a script may make thousands.
+        if context.checkpointer and (
+            is_needed or context.checkpointer.schedule.can_afford_another()
+        ):
+            self._save(Stage.RETURN)
+        if context.reporter:
+            context.reporter.flush()
+        self._state.hand_to_followers()
+
+    def _save(self, stage: Stage, places: Any = None) -> None:
+        reporter = self._context.reporter
+        if hidden := self._hidden_state():
+            logs.say_once(
+                f"a restart will make fit number {self._number} start again, since {hidden}"
+            )
+        elif self._synced and not self._training.runner.eager_state.is_unknown:
+            with reporter.progress.shares.saving() if reporter else nullcontext():
+                self._state.save(self._synced, stage, places or self._streams())
+
+    def _hidden_state(self) -> str | None:
+        """Why a save could not bring this call back as it is, if so."""
+        if self._has_drawn_with_a_seed:
+            return "it calls tf.random eagerly with a seed, whose stream cannot be saved"
+        if self._context.shuffles.is_lost:
+            return "a callback reads its shuffled dataset in a way that cannot be repeated"
+        if self._context.splitter.loose_draws > self._draws_before:
+            return "it calls a tf.function of its own that draws from tf.random"
+        saved = self._synced.variables if self._synced else list
+        runners = self._training.runner, self._testing.runner
+        causes = (each.hidden_state or each.eager_state.hidden(saved) for each in runners)
+        return next(filter(None, causes), None)
+
+    def _streams(self) -> dict[str, Any]:
+        return {name: streams.read(own) for name, own in self._functions().items()}
+
+    def _functions(self) -> dict[str, Any]:
+        """Those that Keras has made for the steps."""
+        return {"train": self._own_train} | ({"test": self._own_test} if self._own_test else {})
+
+    def _resume(self) -> None:
+        assert self._synced
+        with self._training.runner.tracing():
+            for name, own in self._functions().items():
+                streams.load(own, self._state.streams.get(name, []), self._context.splitter)
+        self._state.resume(self._synced, self._training.reader)
+        if self._replay.replaying in (Stage.STEP, Stage.VALIDATION):
+            self._watch_for_stalls()

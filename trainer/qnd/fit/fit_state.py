@@ -1,0 +1,268 @@
+"""What the save of one call of `fit` holds, and how each part of it is put back."""
+
+import functools
+import json
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qnd.adapter import keras_data, keras_optimizers
+from qnd.fit import checksums
+from qnd.fit.callbacks import Callbacks
+from qnd.fit.context import FitContext
+from qnd.fit.model_sync import ModelSync
+from qnd.fit.reader import Reader
+from qnd.fit.resume import callback_state, fingerprint, read_ahead, rng
+from qnd.fit.resume.fingerprint import Fingerprint
+from qnd.fit.resume.replay import Pass, Replay, Stage
+from qnd.fit.resume.run_record import RECORD
+from qnd.fit.resume.timestamps import Timestamps
+from qnd.keras_model import metrics, state
+from qnd.process import logs, watchdog
+
+# Before the name of a value as it was after the last epoch, if `fit` has changed it since.
+_BEFORE_END = "qnd/before_end/"
+
+
+@dataclass
+class FitProgress:
+    """How far the call has come."""
+
+    epoch: int = 0
+    logs: Mapping[str, Any] = field(default_factory=dict)
+    # The step and the results of the last one.
+    validation: tuple[int, Any] | None = None
+
+
+class FitState:
+    def __init__(
+        self, context: FitContext, model: Any, arguments: Mapping[str, Any], callbacks: Callbacks
+    ) -> None:
+        self._context, self._model, self._callbacks = context, model, callbacks
+        self._arguments, self._parent = arguments, context.lineage
+        self._files = context.workspace.mark()
+        self._timestamps = Timestamps(self._files, callbacks.texts())
+        self.fingerprint = Fingerprint(
+            context.group,
+            context.calls,
+            context.settings.output_dir,
+            model,
+            arguments,
+            root=context.workspace.root,
+        )
+        self._before_end: tuple[state.Values, dict[str, Any]] | None = None
+        self._values = context.group.tell(self._load() if context.checkpointer else None)
+        record = json.loads(self._values[RECORD]) if self._values else {}
+        self._timestamps.follow(record.get("timestamps", {}))
+        if record and self.fingerprint.begins_elsewhere(record):
+            self._leave_to_the_script(record)
+            record = {}
+        elif record and fingerprint.gets_more_epochs(record, arguments):
+            record |= record.get("before_end", {}) | {"stage": Stage.EPOCH}
+            earlier = (name for name in self._values if name.startswith(_BEFORE_END))
+            own = {name.removeprefix(_BEFORE_END): self._values[name] for name in earlier}
+            self._values = ChainMap(own, self._values)  # type: ignore[arg-type]
+        self._record = record
+        self._began = record.get("began") or [context.step, arguments["initial_epoch"]]
+        self.replay = Replay(
+            [Pass(**each) for each in record.get("passes", ())],
+            Stage(record["stage"]) if record else None,
+        )
+        self.position = FitProgress()
+        self.has_one = bool(record)
+        self.streams: Mapping[str, Any] = record.get("streams", {})
+        self.shuffles: Sequence[int] = record.get("shuffles", ())
+        self.was_stopping = bool(record.get("stops"))
+
+    def _load(self) -> state.Values:
+        """In the leader: this call's save, if it descends from what the calls before have done."""
+        context = self._context
+        assert context.checkpointer
+        if not (values := context.checkpointer.load(context.call_name)):
+            return {}
+        record = json.loads(values[RECORD])
+        # The first format of save names no parent.
+        is_stale = record["parent"] != self._parent if "parent" in record else context.has_gone_on
+        if is_stale or self.fingerprint.begins_elsewhere(record):
+            context.checkpointer.supersede(context.call_name)
+        else:
+            self.fingerprint.hold_to(record, context.checkpointer.run)
+        if is_stale:
+            logs.say(
+                f"fit number {context.calls} starts again, since the training before it has changed"
+            )
+        return {} if is_stale else values
+
+    def _leave_to_the_script(self, record: Mapping[str, Any]) -> None:
+        """It has loaded its own checkpoint. As under `python`, it finds the files that it wrote."""
+        context = self._context
+        context.group.say_once(
+            f"fit number {context.calls} goes on from the script's own initial_epoch, not its save"
+        )
+        self._restore_files(record)
+        context.steps.value, self._values = int(self._values[state.STEP]), {}
+        if record.get("steps"):
+            step, epoch = record["began"]
+            epochs = max(0, self._arguments["initial_epoch"] - epoch)
+            context.steps.value = step + epochs * record["steps"]
+        context.has_gone_on = True
+        if self._arguments["initial_epoch"] >= self._arguments["epochs"]:
+            context.lineage = record.get("lineage", context.lineage)
+        if context.reporter:
+            context.reporter.resumed(context.step, None)
+
+    def _restore_files(self, record: Mapping[str, Any]) -> None:
+        self._context.workspace.restore(
+            record["files"],
+            self._context.group.share,
+            renamed=self._timestamps.renamed,
+            left_over=record.get("stamped", ()),
+        )
+
+    def lineage(self) -> str:
+        """Of the calls after this one, once it has finished."""
+        if self.replay.replaying == Stage.RETURN:
+            return str(self._record.get("lineage", self._parent))
+        calls = [each.calls for each in self.replay.passes]
+        start = self._arguments["initial_epoch"]
+        return f"{checksums.of_value([self._parent, self._context.script, start, calls]):x}"
+
+    def note_end_of_epochs(self, synced: ModelSync) -> None:
+        """More epochs would go on from here, before the best or the averaged weights are put in."""
+        may_change = self._callbacks.hears_the_end or keras_optimizers.averages_of(
+            self._model.optimizer
+        )
+        if self._context.checkpointer and may_change:
+            values = synced.read()
+            self._before_end = (
+                values,
+                {"callbacks": self._callbacks.state(values), "generators": rng.read()},
+            )
+
+    def begin_replay(self) -> None:
+        keras_data.set_first_epoch(self._model, self._record.get("first_epoch"))
+
+    def save(self, synced: ModelSync, stage: Stage, streams: Any) -> None:
+        context, position = self._context, self.position
+        has_stepped = any(each.calls for each in self.replay.passes)
+        if not (context.checkpointer and context.reporter and has_stepped):
+            return
+        reporter = context.reporter
+
+        def read() -> state.Values | None:
+            if synced.has_nan():
+                return None
+            reporter.flush()
+            values = synced.read() | {state.STEP: np.int64(context.step)}
+            metric_values = [each.numpy() for each in metrics.variables_of(self._model)]
+            progress = [position.logs, position.validation, metric_values]
+            record = self.fingerprint.record() | {
+                "stage": stage,
+                "epoch": position.epoch,
+                "passes": list(map(vars, self.replay.passes)),
+                "first_epoch": keras_data.first_epoch_of(self._model),
+                "stops": bool(self._model.stop_training),
+                "callbacks": self._callbacks.state(values),
+                "generators": rng.read(),
+                "streams": streams,
+                "progress": callback_state.encode(progress, values),
+                "shuffles": context.shuffles.read(),
+                "files": context.workspace.keep(self._files),
+                "parent": self._parent,
+                "began": self._began,
+            }
+            record["timestamps"], record["stamped"] = self._timestamps.record(
+                context.workspace.written
+            )
+            if stage == Stage.RETURN:
+                record["lineage"] = self.lineage()
+            if stage == Stage.RETURN and self._before_end:
+                earlier, record["before_end"] = self._before_end
+                values |= {
+                    _BEFORE_END + name: value
+                    for name, value in earlier.items()
+                    if name not in values or not np.array_equal(value, values[name])
+                }
+            return values | {RECORD: json.dumps(record).encode()}
+
+        watchdog.beat("saving")
+        report = functools.partial(reporter.progress.saved, context.step)
+        self.has_one |= context.checkpointer.save(
+            context.call_name, context.step, read, report, is_last=stage == Stage.RETURN
+        )
+
+    def resume(self, synced: ModelSync, reader: Reader) -> None:
+        """The replay has come to where the call was saved."""
+        context, values, record, position = self._context, self._values, self._record, self.position
+        stage = self.replay.replaying
+        if reader.runs_python:
+            read_ahead.wait()
+        self._restore_files(record)
+        context.shuffles.catch_up()
+        context.has_gone_on |= stage != Stage.RETURN
+        callbacks = _renamed(record["callbacks"], self._timestamps.renamed)
+        is_in_an_epoch = stage in (Stage.STEP, Stage.VALIDATION)
+        if is_in_an_epoch:
+            # A callback may make at an epoch's start what it needs later and no save can hold.
+            drawn, input_state = rng.read(), reader.state.read()
+            self._callbacks.load(callbacks, values)
+            self._callbacks.all.on_epoch_begin(position.epoch)
+            rng.load(drawn)
+        self._callbacks.load(callbacks, values)
+        if is_in_an_epoch:  # It may share a generator with a callback, and have read ahead.
+            reader.state.load(input_state)
+        synced.load(
+            values, with_generator=not self._is_reading or rng.KERAS not in reader.draws_from
+        )
+        if stage != Stage.VALIDATION:  # The input has yet to hear of the epoch's end.
+            self.load_generators(reader)
+        position.logs, position.validation, metric_values = callback_state.decode(
+            record["progress"], values
+        )
+        if stage != Stage.EPOCH:  # Keras has just reset them.
+            for variable, value in zip(
+                metrics.variables_of(self._model), metric_values, strict=False
+            ):
+                variable.assign(value)
+        context.steps.value, self._values = int(values[state.STEP]), {}
+        if context.reporter:
+            context.reporter.resumed(context.step, position.logs.get("loss"))
+            if position.validation:
+                context.reporter.validated(*position.validation, is_new=False)
+
+    def load_generators(self, reader: Reader) -> None:
+        """Not those of the input, which has drawn again, and may have been ahead when saved."""
+        rng.load(self._record["generators"], but=reader.draws_from if self._is_reading else ())
+
+    @property
+    def _is_reading(self) -> bool:
+        """Whether the input goes on with the iterator that the replay has left."""
+        if self.replay.replaying == Stage.EPOCH:
+            return bool(self._arguments["steps_per_epoch"])
+        return self.replay.replaying != Stage.RETURN
+
+    def hand_to_followers(self) -> None:
+        """The script goes on with what its callbacks hold, and with its random generators."""
+        group = self._context.group
+        if group.size == 1:
+            return
+        if group.is_leader:
+            arrays: dict[str, Any] = {}
+            record = [self._callbacks.state(arrays), rng.read()]
+            group.tell(arrays | {RECORD: json.dumps(record).encode()})
+        else:
+            callbacks, drawn = json.loads((told := group.tell(None))[RECORD])
+            self._callbacks.load(callbacks, told)
+            rng.load(drawn)
+
+
+def _renamed(record: Any, renamed: Callable[[str], str]) -> Any:
+    """A callback may have noted the name of a file that it has written."""
+    if isinstance(record, dict):
+        return {k: v if k == "array" else _renamed(v, renamed) for k, v in record.items()}
+    if isinstance(record, list):
+        return [_renamed(each, renamed) for each in record]
+    return renamed(record) if isinstance(record, str) else record

@@ -1,0 +1,1 @@
+"""What lets a script that runs again from its top go on where it had stopped."""

@@ -1,0 +1,217 @@
+"""Whether a call of `fit` is the same in all tasks, and the one that was saved."""
+
+import base64
+import copy
+import marshal
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import keras
+
+from qnd.adapter import keras_models
+from qnd.fit import checksums
+from qnd.fit.resume import data_digest
+from qnd.fit.resume.replay import Stage
+from qnd.fit.resume.run_record import SCRIPT, RunRecord
+from qnd.fit.workdir import write_hooks
+from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
+from qnd.process import logs
+from qnd.process.errors import UserError
+
+_PRIMITIVE = (bool, int, float, str, type(None))
+# How Keras stores a lambda, in whichever form of config. It holds the path of its file.
+_MARSHALLED_CODE = re.compile(r"(4w|Yw)[\w+/]AAA[\w+/]{70}\n")
+_DATA = ("x", "y", "sample_weight", "validation_data")
+_ARGUMENTS = (
+    *("batch_size", "initial_epoch", "steps_per_epoch", "shuffle", "class_weight"),
+    *("validation_split", "validation_steps", "validation_freq"),
+)
+
+
+class Fingerprint:
+    def __init__(
+        self,
+        group: WorkerGroup,
+        number: int,
+        output_dir: str,
+        model: Any,
+        arguments: Mapping[str, Any],
+        *,
+        root: str,
+    ) -> None:
+        """`root` is where the script runs."""
+        self._group, self._number, self._output_dir = group, number, output_dir
+        self._root, self._model, self._arguments = root, model, arguments
+        self._saved: Mapping[str, Any] = {}
+        self._is_same_job = False
+        self._sources: str | None = None
+        if group.is_leader:
+            with write_hooks.paused():
+                self._sources = data_digest.of([arguments[name] for name in _DATA])
+        # Taken before any callback can change them, since a replay runs none.
+        self._layers = keras_models.layers_of(model)
+        self._settings = self._layers_settings()
+        # By the words that an error has for each.
+        self._parts = {
+            **{name: copy.copy(arguments[name]) for name in _ARGUMENTS},
+            "optimizer": _settings_of(model.optimizer),
+            "loss": [_settings_of(each) for each in keras.tree.flatten(model.loss)],
+        }
+        self._clues: dict[str, Any] = {}
+        self._built_settings = self._settings
+
+    def begins_elsewhere(self, saved: Mapping[str, Any]) -> bool:
+        """As a script does that resumes itself. `saved` is the record of this call's save."""
+        return bool(saved["description"]["initial_epoch"] != _digest(self._parts["initial_epoch"]))
+
+    def hold_to(self, saved: Mapping[str, Any], run: RunRecord) -> None:
+        """For the leader, which goes on from this save."""
+        self._saved, self._is_same_job = saved, run.is_same_job
+        self._check_unchanged(self._parts)
+        if run.is_same_job or saved.get("sources", self._sources) == self._sources:
+            return
+        if not run.is_asked_to_resume:
+            raise run.refusal(f"the data of its fit number {self._number} has changed since")
+        if saved["stage"] == Stage.RETURN and not gets_more_epochs(saved, self._arguments):
+            raise self._changed(["data"])
+        logs.warn(f"fit number {self._number} goes on from its save, on data that has changed")
+
+    def meet(self, batch: Any, steps: int | None, script: str) -> None:
+        """At the first batch, once the model is built. `script` is the script's digest."""
+        group, saved = self._group, self._saved
+        built = [_settings_of(each) for each in keras_models.layers_of(self._model)]
+        own = checksums.of_value(portable([built, self._shapes()], self._root))
+        (models,) = group.all_gather(SyncPoint.MODEL, own)
+        if odd := first_to_differ(models):
+            raise UserError(
+                f"{group.name(odd)} has built another model than {group.name(0)}: have the script "
+                "build the same in every task"
+            )
+        first = checksums.of_batch(batch)
+        self._parts["data"] = [steps, _is_arrays(self._arguments["x"]) and first]
+        # These may differ with no harm done: a fix further down, or random augmentation.
+        self._clues = {SCRIPT: script, "the first batch": first}
+        self._built_settings = self._layers_settings()
+        if not saved:
+            return
+        description = self._description()
+        if self._is_same_job and saved.get("steps", ...) == steps:
+            # What a model has predicted, say, is rounded in another way on other tasks.
+            del description["data"]
+        self._check_unchanged(description)
+        changed = [name for name, clue in self._clues.items() if saved["clues"][name] != clue]
+        if changed and not self._is_same_job:
+            logs.warn(
+                f"fit number {self._number} goes on from its save, despite a change in "
+                f"{' and '.join(changed)}. If that should train anew, give --fresh"
+            )
+        if saved["has_altered_layers"]:
+            logs.warn(
+                f"a callback had changed a layer's settings, such as trainable, in fit number "
+                f"{self._number}. No save holds those, so they are again as the script made them"
+            )
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "description": {
+                name: _digest(portable(part, self._root))
+                for name, part in self._description().items()
+            },
+            "clues": self._clues,
+            "sources": self._sources,
+            "steps": self._parts["data"][0],
+            "epochs": self._arguments["epochs"],
+            # Building, which a task that is alone leaves to the first step, changes some too.
+            "has_altered_layers": portable(self._layers_settings(), self._root)
+            not in portable([self._settings, self._built_settings], self._root),
+        }
+
+    def _description(self) -> dict[str, Any]:
+        return self._parts | {"model": [self._settings, self._shapes()]}
+
+    def _layers_settings(self) -> list[Any]:
+        return [_settings_of(each) for each in self._layers]
+
+    def _shapes(self) -> list[Any]:
+        return [tuple(each.shape) for each in self._model.weights]
+
+    def _check_unchanged(self, parts: Mapping[str, Any]) -> None:
+        if not (saved := self._saved):
+            return
+        # The first format of save has the digest of each part as it is.
+        changed = [
+            name
+            for name, part in parts.items()
+            if saved["description"].get(name)
+            not in map(_digest, (portable(part, self._root), part))
+        ]
+        epochs = self._arguments["epochs"]
+        if epochs < saved["epochs"] and (
+            saved["stage"] == Stage.RETURN or epochs <= saved["epoch"]
+        ):
+            changed.append("epochs")
+        if changed:
+            raise self._changed(changed)
+
+    def _changed(self, parts: list[str]) -> UserError:
+        return UserError(
+            f"the script has changed since its fit number {self._number} was saved in "
+            f"{self._output_dir} (its {' and '.join(parts)}): "
+            "undo that, or start again with --fresh"
+        )
+
+
+def gets_more_epochs(saved: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether a call that had returned would train on. Not if a callback had stopped it."""
+    has_ended = saved["stage"] == Stage.RETURN and not saved["stops"]
+    return bool(has_ended and arguments["epochs"] > saved["epochs"])
+
+
+def _is_arrays(data: Any) -> bool:
+    return all(x is None or hasattr(x, "shape") for x in keras.tree.flatten(data))
+
+
+def portable(value: Any, root: str) -> Any:
+    """Without what tells one process from another: addresses, and `root`, where its script runs."""
+    if isinstance(value, dict):
+        return {portable(key, root): portable(each, root) for key, each in value.items()}
+    if isinstance(value, CodeType):
+        return portable([value.co_code, value.co_names, value.co_consts], root)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if type(value) in (list, tuple):
+        return type(value)(portable(each, root) for each in value)
+    if isinstance(value, str) and _MARSHALLED_CODE.match(value):
+        return portable(marshal.loads(base64.b64decode(value)), root)
+    if isinstance(value, str):
+        return re.sub(r" at 0x[0-9a-f]+", "", value.replace(root, "."))
+    return value
+
+
+def _digest(value: Any) -> str:
+    return f"{checksums.of_value(value):x}"
+
+
+def _settings_of(thing: Any) -> Any:
+    if not hasattr(thing, "get_config"):
+        return thing if isinstance(thing, _PRIMITIVE) else getattr(thing, "__name__", None)
+    config: Any = {}
+    # A model's config holds its layers', and fails for many subclasses.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        config = {} if isinstance(thing, keras.Model) else thing.get_config()
+    return [type(thing).__name__, _primitives(config)]
+
+
+def _primitives(config: Any) -> Any:
+    """Without what differs from one process to the next, such as Keras' numbered names."""
+    if isinstance(config, dict):
+        return {
+            k: _primitives(v) for k, v in config.items() if k not in ("name", "shared_object_id")
+        }
+    if isinstance(config, list | tuple):
+        return list(map(_primitives, config))
+    return config if isinstance(config, _PRIMITIVE) else None

@@ -1,0 +1,74 @@
+"""The user's script and its arguments."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qnd.process import main_module
+from qnd.process.errors import UsageError
+from qnd.process.supervisor_link import SCRATCH_PREFIX
+from qnd_api import notebooks
+from qnd_api.errors import Error
+
+_USAGE = "python -m qnd.fit SCRIPT [ARGUMENTS], or python -m qnd.fit -m MODULE [ARGUMENTS]"
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    arguments: Sequence[str]
+    is_module: bool
+    # Only a notebook has any.
+    cells: Sequence[notebooks.Cell] = ()
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Script":
+        is_module = list(words[:1]) == ["-m"]
+        if len(words) <= is_module or words[is_module].startswith("-"):
+            raise UsageError(f"give the script to run: {_USAGE}")
+        name, *arguments = words[is_module:]
+        if not (is_module or os.path.isfile(name)):
+            raise UsageError(f"cannot read {name}: no such file")
+        if is_module or not notebooks.is_notebook(name):
+            return cls(name, arguments, is_module)
+        try:
+            return cls(name, arguments, is_module, notebooks.read_cells(Path(name)))
+        except Error as error:
+            raise UsageError(error.message) from None
+
+    def source(self) -> bytes:
+        if self.cells:  # So a notebook that is saved with other outputs or text has not changed.
+            return "".join(cell.python for cell in self.cells).encode(errors="backslashreplace")
+        path = Path(f"{self.name.replace('.', '/')}.py" if self.is_module else self.name)
+        return path.read_bytes() if path.is_file() else b""
+
+    def digest(self) -> str:
+        # `qnd run` copies data from a store to another folder each time.
+        arguments = re.sub(rf"{SCRATCH_PREFIX}\w+", "", repr(self.arguments))
+        return hashlib.sha256(self.source() + arguments.encode()).hexdigest()
+
+    def run(self, path: str) -> None:
+        """`path` is where the script is, or the folder that a module is found from."""
+        sys.argv = [self.name, *self.arguments]
+        sys.path[0] = path if self.is_module else os.path.dirname(path)
+        try:
+            if self.is_module:
+                main_module.run_module(self.name)
+            elif self.cells:
+                self._run_cells(Path(path).parent)
+            else:
+                main_module.run_path(path)
+        except SystemExit as exit_:
+            if exit_.code not in (None, 0):
+                raise
+
+    def _run_cells(self, folder: Path) -> None:
+        from qnd.fit.notebook import shell
+
+        if folder.is_relative_to(Path.cwd()):  # As Jupyter does, unless that leaves the overlay.
+            os.chdir(folder)
+        shell.run(self.cells)

@@ -1,0 +1,168 @@
+"""Runs the function that Keras has made for a step, on batches that all tasks have taken."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.fit import keras_functions
+from qnd.fit.calls import streams
+from qnd.fit.calls.eager_state import EagerState
+from qnd.fit.calls.splitter import FitStep, Splitter
+from qnd.fit.large_embeddings import LargeEmbeddings
+from qnd.fit.worker_group import WorkerGroup
+from qnd.keras_model import building
+from qnd.keras_model.step import fused_adam
+
+_OPTIMIZERS = "qnd_optimizers"
+
+
+@dataclass(frozen=True)
+class TracedStep:
+    optimizers: Sequence[Any]
+    # Its variables, in the order in which it meets them.
+    used: Sequence[Any]
+
+
+class StepRunner:
+    """For training or for validation."""
+
+    def __init__(
+        self,
+        model: Any,
+        group: WorkerGroup,
+        splitter: Splitter,
+        tables: LargeEmbeddings,
+        *,
+        is_training: bool,
+    ) -> None:
+        self._model, self._group, self._is_training = model, group, is_training
+        self._tables, self._splitter = tables, splitter
+        # A function of the model's own making may need a real iterator, and read as it likes.
+        self._is_keras_own = not building.overrides(
+            model, f"make_{'train' if is_training else 'test'}_function"
+        )
+        self._has_one_trace = self._is_keras_own and keras_functions.traces_for_the_iterator(model)
+        self._traced: Any = None
+        self._relay: _Relay | None = None
+        self.eager_state = EagerState(model, lambda: splitter.is_busy)
+        # Why a save could not bring these steps back as they were, if so.
+        self.hidden_state: str | None = None
+
+    @property
+    def count(self) -> int:
+        """The batches of one call."""
+        return int(self._model.steps_per_execution) if self._is_keras_own else 1
+
+    def run(self, own: Callable[[Any], Any], batches: Any, source: Any, *, is_split: bool) -> Any:
+        """`own` is the function that Keras has made, and `source` the batches' iterator."""
+        is_shared = self._group.size > 1
+        what = f"fit's {'step' if self._is_training else 'validation'}"
+        avoids_xla = self._tables.are_by_rows(is_shared=is_shared)
+        step = FitStep(what, avoids_xla=avoids_xla, has_one_trace=self._has_one_trace)
+        with self.tracing():
+            if not self._is_keras_own:
+                return self._run_own_function(own, batches, source)
+            if self._model.run_eagerly:
+                with self.eager_state.in_step(), self._splitter.meeting(True):
+                    return self._each(own, batches)
+            if not isinstance(batches, list):
+                return own(batches)
+            if self._has_one_trace and own is not self._traced:
+                self._trace(own, batches[0], source, is_split=is_split)
+            with self._splitter.in_step(step):
+                logs_ = self._each(own, batches)
+        streams.note(own, step.called)
+        if step.called and (kind := step.called.hidden_stream):
+            self.hidden_state = (
+                f"its step draws from {kind}, whose place in its stream cannot be saved"
+            )
+        return logs_
+
+    def run_past_the_end(self, own: Callable[[Any], Any], source: Any) -> None:
+        """As plain Keras does, with an iterator that has ended. No task needs another for it."""
+        if self._is_keras_own and keras_functions.runs_past_the_end(self._model):
+            with self.tracing(), self._splitter.standing_by(), suppress(tf.errors.OutOfRangeError):
+                own(iter(source))
+
+    def trace(
+        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool
+    ) -> TracedStep | None:
+        """Before the first step, which makes the model's variables. None if it has no trace."""
+        if self._model.run_eagerly or building.has_strategy(self._model):
+            return None
+        with self.tracing():
+            return self._trace(own, batch, source, is_split=is_split)
+
+    def _trace(
+        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool
+    ) -> TracedStep | None:
+        self._traced = own
+        if not self._is_keras_own:
+            given = _Relay(source, may_read_more=False).giving(batch)
+        else:
+            given = iter(source if self._has_one_trace and is_split else [batch])
+        with building.noting_optimizers(self._model) as optimizers:
+            function = self._splitter.tracer.ahead(functools.partial(own, given))
+        # A later `fit` finds the trace made.
+        optimizers = vars(own).setdefault(_OPTIMIZERS, optimizers)
+        return function and TracedStep(optimizers, building.captured_variables(function.graph))
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """For a block in which Keras may trace the step."""
+        is_shared = self._group.size > 1
+        with (
+            self._tables.by_rows(is_shared=is_shared),
+            fused_adam.in_one_pass() if is_shared else nullcontext(),
+        ):
+            yield
+
+    def _each(self, own: Callable[[Any], Any], batches: Any) -> Any:
+        if not isinstance(batches, list):
+            return own(batches)
+        calls = range(0, len(batches), self.count)
+        return [own(iter(batches[at : at + self.count])) for at in calls][-1]
+
+    def _run_own_function(self, own: Callable[[Any], Any], batches: list[Any], source: Any) -> Any:
+        if self._group.size > 1:
+            kind = "train" if self._is_training else "test"
+            self._group.say_once(f"the model's own make_{kind}_function runs whole in every task")
+        if not (self._relay and self._relay.source is source):
+            self._relay = _Relay(source)
+        try:
+            return [own(self._relay.giving(batch)) for batch in batches][-1]
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+        finally:
+            if self._relay.has_read_more:
+                self.hidden_state = "its function reads several batches in a call"
+
+
+class _Relay:
+    """A real iterator: a batch that has been read already, and then the source's or that again."""
+
+    def __init__(self, source: Any, *, may_read_more: bool = True) -> None:
+        self.source, self.has_read_more, self._may_read_more = source, False, may_read_more
+        self._ready: list[Any] = []
+        dataset = tf.data.Dataset.from_generator(self._read, output_signature=source.element_spec)
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        self._iterator = iter(dataset.with_options(options))
+
+    def giving(self, batch: Any) -> Any:
+        self._ready.append(batch)
+        return self._iterator
+
+    def _read(self) -> Iterator[Any]:
+        batch = None
+        while True:
+            self.has_read_more |= not self._ready
+            if not self._ready:
+                self._ready.append(next(self.source, None) if self._may_read_more else batch)
+            if (batch := self._ready.pop(0)) is None:
+                return
+            yield batch

@@ -1,0 +1,1 @@
+"""Keeps followers from reporting to experiment trackers."""

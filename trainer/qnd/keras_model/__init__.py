@@ -1,0 +1,1 @@
+"""What both `qnd.fit` and the Keras engine need of a Keras model."""

@@ -1,0 +1,1 @@
+"""Embedding tables that are too large to update, or to hold, whole."""

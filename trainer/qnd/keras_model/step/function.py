@@ -1,0 +1,182 @@
+"""A traced function that replicas can run together, each on a share of its rows."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter import tf_functions
+from qnd.distributed.all_reduce import Communicator
+from qnd.keras_model.step import graph, noise, self_check
+from qnd.keras_model.step.emitter import Emitter
+from qnd.keras_model.step.graph import Value
+from qnd.keras_model.step.layouts import NotSplittableError
+from qnd.keras_model.step.partition import Batch, Partition, Reach
+from qnd.keras_model.step.shards import LocalShares, Share
+from qnd.process import logs
+from qnd.runtime import memory
+
+# The function traced anew for so many of the same rows, and its inputs.
+Retrace = Callable[[int], tuple["SplitFunction", Sequence[Any]]]
+# In place of a reach, among the replicas.
+WHOLE = -1
+# The self-check holds the whole step's tensors, and the machine may have other tasks.
+_SHARE_OF_MEMORY = 0.25
+_MAX_NAMED = 5
+
+
+class SplitFunction:
+    """Its `inputs` are flat: the function's arguments, and then its captures."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.graph = function, graph.load(function)
+        self.batch: Batch | None = None
+        self.partition: Partition | None = None
+        self.counters: Any = None
+        self._split: Any = None
+        self._partitions: dict[Reach, Partition] = {}
+        if streams := noise.count_streams(self.graph):
+            with tf.init_scope():
+                self.counters = tf.Variable(tf.zeros([streams], tf.int64), trainable=False)
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return int.from_bytes(self.graph.digest[:7])
+
+    def find_batch(self, inputs: Sequence[Any], *, is_split: bool = False) -> None:
+        """The batch is the arguments whose first dimension is the commonest."""
+        specs = tf.nest.flatten(self.function.structured_input_signature)
+        is_dense = [
+            isinstance(spec, tf.TensorSpec)
+            for spec in specs
+            if isinstance(spec, tf.TypeSpec)
+            for _ in tf.nest.flatten(spec, expand_composites=True)
+        ]
+        given = [each for each in self.graph.inputs[: len(is_dense)] if each.dtype != tf.resource]
+        dense = [each for each in given if is_dense[each.index] and each.shape.rank]
+        dense.sort(key=lambda each: -each.shape.rank)
+        counts = Counter(inputs[each.index].shape[0] for each in dense)
+        rows = max(counts, key=counts.__getitem__, default=0)
+        batch = [each for each in dense if inputs[each.index].shape[0] == rows]
+        # With one whose rows are static, the first, they are so for all.
+        batch.sort(key=lambda each: each.shape[0] is None)
+        others = [each for each in given if each.shape.rank != 0]
+        self.batch = Batch(inputs=batch, is_split=is_split, others=others) if batch else None
+
+    def rows_of(self, inputs: Sequence[Any]) -> int:
+        """0 if these do not make a batch as the first did."""
+        sizes = {inputs[each.index].shape[0] for each in self.batch.inputs} if self.batch else {0}
+        return int(sizes.pop()) if len(sizes) == 1 else 0
+
+    def partition_for(self, reach: Reach) -> Partition:
+        """Raises a NotSplittableError if that would split nothing."""
+        assert self.batch
+        if not (made := self._partitions.get(reach)) or made.batch != self.batch:
+            made = self._partitions[reach] = Partition(self.graph, self.batch, reach)
+        return made
+
+    def check(self, inputs: Sequence[Any], retrace: Retrace | None, what: str) -> int:
+        """By the self-check, on whole `inputs`: the reach that is right. Says what stays whole."""
+        try:
+            reach = self._checked(inputs, retrace)
+            self.adopt(reach)
+        except self_check.MismatchError as error:
+            logs.warn(
+                f"{what} runs whole in every task, since it {error}. Please report this to qnd"
+            )
+            return WHOLE
+        except NotSplittableError as error:
+            logs.say_once(f"{what} runs whole in every task, since it {error}")
+            return WHOLE
+        assert self.partition
+        for scope, kind in list(self.partition.unsplit_scopes().items())[:_MAX_NAMED]:
+            logs.say_once(
+                f"{scope} runs on the whole batch in every task: its {kind} needs all rows"
+            )
+        return int(reach)
+
+    def _checked(self, inputs: Sequence[Any], retrace: Retrace | None) -> Reach:
+        if not self.batch:
+            raise NotSplittableError("takes no dense tensor with a row for each example")
+        rows = all_rows = self.rows_of(inputs)
+        needed = self_check.bytes_needed(self.partition_for, rows) if retrace else 0
+        if needed and needed > (room := memory.available_bytes() * _SHARE_OF_MEMORY):
+            rows = max(2, int(rows * room / needed))
+        while True:
+            try:
+                tried, given = (self, inputs) if rows == all_rows or not retrace else retrace(rows)
+                tried.find_batch(given, is_split=self.batch.is_split)
+                made = self_check.checked_partition(tried.partition_for, given, tried.counters)
+            except tf.errors.ResourceExhaustedError:
+                if rows <= 2 or not retrace:
+                    raise NotSplittableError("is too large to be checked on one device") from None
+                rows = max(2, rows // 2)
+            except ValueError:
+                raise NotSplittableError(
+                    f"cannot be checked on {rows} rows, and more do not fit in memory"
+                ) from None
+            else:
+                return made.reach
+
+    def adopt(self, reach: int) -> None:
+        """What the replica that has checked it has found."""
+        is_whole = reach == WHOLE or not self.batch
+        self.partition = None if is_whole else self.partition_for(Reach(reach))
+
+    def emit_whole(self, inputs: Sequence[Any]) -> list[Any]:
+        """These two are for a graph that is being traced, and give its flat outputs."""
+        given = dict(zip(self.graph.inputs, inputs, strict=True))
+        return Emitter(LocalShares([]), self.counters).whole(self.graph, given)
+
+    def emit_split(self, inputs: Sequence[Any], shards: LocalShares) -> list[Any]:
+        assert self.partition
+        return self.partition.emit(inputs, shards, self.counters)
+
+    def call_whole(self, inputs: Sequence[Any]) -> Any:
+        """These two run it, on whole inputs, and give what the function itself would."""
+        return tf_functions.pack_outputs(self.function, tf_functions.call_flat(self._whole, inputs))
+
+    def call_split(self, inputs: Sequence[Any], member: Communicator) -> Any:
+        """All members must make the same calls."""
+        self.build(member)
+        return tf_functions.pack_outputs(self.function, tf_functions.call_flat(self._split, inputs))
+
+    def build(self, member: Communicator) -> None:
+        if self._split is None:
+            self._split = self.traced(functools.partial(self._on_even_shares, member))
+
+    @functools.cached_property
+    def _whole(self) -> Any:
+        return self.traced(self.emit_whole)
+
+    def even_share(self, inputs: Sequence[Any], rank: int, size: int) -> Share:
+        assert self.batch
+        first = inputs[self.batch.inputs[0].index]
+        return Share.even(first.shape[0] or tf.shape(first)[0], rank, size)
+
+    def _on_even_shares(self, member: Communicator, inputs: Sequence[Any]) -> list[Any]:
+        assert self.batch
+        share, given = self.even_share(inputs, member.rank, member.size), list(inputs)
+        for each in self.batch.inputs if self.batch.is_split else ():
+            given[each.index] = [share.take(given[each.index], 0, 1, may_broadcast=False)]
+        return self.emit_split(given, LocalShares([share], member.sum))
+
+    def traced(
+        self, build: Callable[[Sequence[Any]], Any], values: Sequence[Value] | None = None
+    ) -> Any:
+        """A concrete function of these values, or else of the graph's inputs."""
+        values = self.graph.inputs if values is None else values
+
+        def function(*inputs: Any) -> Any:
+            for value, tensor in zip(values, inputs, strict=True):
+                tf_functions.copy_handle_data(value.tensor, tensor)
+            return build(inputs)
+
+        specs = [
+            tf.TensorSpec(each.shape if each.node else each.tensor.shape, each.dtype)
+            for each in values
+        ]
+        with tf_functions.with_one_traceback():
+            return tf.function(function, autograph=False).get_concrete_function(*specs)

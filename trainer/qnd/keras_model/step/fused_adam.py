@@ -1,0 +1,56 @@
+"""Keras' Adam passes over a weight a dozen times. TensorFlow has one kernel for the same sums."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from qnd.adapter import keras_optimizers
+
+_Adam = keras.optimizers.Adam
+
+
+def in_one_pass() -> AbstractContextManager[Any]:
+    """For the block that traces a step."""
+    return keras_optimizers.stepping_adam(_update_step)
+
+
+def _is_plain(optimizer: Any) -> bool:
+    if type(optimizer) not in (_Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
+        return False
+    # Nearer to 1, single precision would leave a visible mark on the saved moments.
+    return all(isinstance(b, float) and b <= 0.999 for b in (optimizer.beta_1, optimizer.beta_2))
+
+
+def _correction(beta: float, step: Any) -> Any:
+    """The kernel rounds beta before it takes it from 1, which changes how squares add up."""
+    betas = tf.constant([float(np.float32(beta)), beta], tf.float64)
+    rounded, exact = tf.unstack(1 - betas ** tf.cast(step, tf.float64))
+    return tf.cast(tf.sqrt(rounded / exact), tf.float32)
+
+
+def _update_step(
+    original: Any, optimizer: Any, gradient: Any, variable: Any, learning_rate: Any
+) -> None:
+    if not (
+        _is_plain(optimizer) and isinstance(gradient, tf.Tensor) and variable.dtype == tf.float32
+    ):
+        original(optimizer, gradient, variable, learning_rate)
+        return
+    momentum, velocity = keras_optimizers.moments_of(optimizer, variable)
+    step = tf.cast(optimizer.iterations + 1, tf.float32)
+    first, second = (tf.cast(beta, tf.float32) for beta in (optimizer.beta_1, optimizer.beta_2))
+    tf.raw_ops.ResourceApplyAdam(
+        var=variable.handle,
+        m=momentum.handle,
+        v=velocity.handle,
+        beta1_power=first**step,
+        beta2_power=second**step,
+        lr=tf.cast(learning_rate, tf.float32) * _correction(optimizer.beta_2, step),
+        beta1=first,
+        beta2=second,
+        epsilon=optimizer.epsilon,
+        grad=tf.cast(gradient, tf.float32),
+    )

@@ -1,0 +1,1 @@
+"""Restarts in place: each task's supervisor forks a trainer for each round."""
