@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+# What, the measured figure, ">=" or "<=", and the bound.
+Target = tuple[str, float, str, float]
+
 
 class Figures:
     def __init__(self, rounds: int) -> None:
@@ -30,8 +33,12 @@ class Figures:
     def ratio(self, above: str, below: str) -> float:
         return self.median(above) / self.median(below)
 
-    def report(self, targets: list[tuple[str, float, str, float]], path: Path | None) -> None:
-        """A target is (what, measured, ">=" or "<=", bound)."""
+    def paired_ratio(self, above: str, below: str) -> float:
+        """The median over the rounds, for contenders whose turns follow within seconds."""
+        pairs = zip(self._samples[above], self._samples[below], strict=True)
+        return statistics.median(a / b for a, b in pairs)
+
+    def report(self, targets: list[Target], path: Path | None) -> None:
         for name, samples in self._samples.items():
             spread = f"{min(samples):.5g} to {max(samples):.5g}, {len(samples)} runs"
             print(f"{name:58} {self.median(name):10.5g}  ({spread})")

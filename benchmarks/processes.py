@@ -7,8 +7,9 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import IO
 
 from qnd_api import variables
 from qnd_api.progress import ProgressLine, parse_line
@@ -27,14 +28,16 @@ class Chief:
         return [(at, report) for at, report in reports if isinstance(report, ProgressLine)]
 
 
-def run_job(
+@contextlib.contextmanager
+def started_job(
     command: Sequence[str],
     roles: Sequence[str] = (),
     *,
     folder: str | None = None,
     first_core: int | None = None,
-    waits_for_all: bool = False,
-) -> Chief:
+    env: Mapping[str, str] = {},
+    log: IO[str] | int = subprocess.PIPE,
+) -> Iterator[list[subprocess.Popen[str]]]:
     """`roles` are the tasks beside the chief. With `first_core`, each has one core of its own."""
     tasks = [(role, roles[:at].count(role)) for at, role in enumerate(roles)]
     tasks.insert(0, ("chief", 0))
@@ -44,7 +47,7 @@ def run_job(
     cores = [] if first_core is None else sorted(os.sched_getaffinity(0))[first_core:]
     with contextlib.ExitStack() as stack:
         folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
-        env = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "MODEL_DIR": folder}
+        env = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "MODEL_DIR": folder, **env}
         processes = []
         for number, (role, index) in enumerate(tasks):
             config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
@@ -52,13 +55,25 @@ def run_job(
                 [*(["taskset", "-c", str(cores[number])] if cores else []), *command],
                 cwd=folder,
                 env=env | ({variables.TF_CONFIG: config} if roles else {}),
-                stdout=subprocess.DEVNULL if number else subprocess.PIPE,
+                stdout=subprocess.DEVNULL if number else log,
                 stderr=subprocess.STDOUT,
                 text=True,
             )
             stack.callback(process.wait)
             stack.callback(process.kill)
             processes.append(process)
+        yield processes
+
+
+def run_job(
+    command: Sequence[str],
+    roles: Sequence[str] = (),
+    *,
+    folder: str | None = None,
+    first_core: int | None = None,
+    waits_for_all: bool = False,
+) -> Chief:
+    with started_job(command, roles, folder=folder, first_core=first_core) as processes:
         log = [(time.monotonic(), line) for line in processes[0].stdout or ()]
         peaks = []
         for process in processes if waits_for_all else processes[:1]:

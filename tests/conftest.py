@@ -27,6 +27,9 @@ os.environ.update(
     AWS_METADATA_ENDPOINT=_NOWHERE,
 )
 
+# The tests' models are too small to gain by it, and what they test is the split step.
+os.environ["QND_ALWAYS_SPLIT"] = "1"
+
 # A busy machine is no fault, and every run tries the same cases.
 hypothesis.settings.register_profile(
     "steady", deadline=None, derandomize=True, suppress_health_check=["too_slow"]

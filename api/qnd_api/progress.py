@@ -36,6 +36,7 @@ class ProgressLine:
     # Repeated on every line, so that the log's tail is enough to learn them.
     checkpoint: int | None = None
     resumed_from: int | None = None
+    tasks_needed: int | None = None
     crashes: int | None = None
     attempt: str | None = None
     # Of the time, by what it is spent waiting for. They are for people, and are not read back.
@@ -51,6 +52,7 @@ class ProgressLine:
             **{name: f"{share:.0%}" for name, share in self.shares.items()},
             "checkpoint": self.checkpoint,
             "resumed_from": self.resumed_from,
+            "tasks_needed": self.tasks_needed,
             "crashes": self.crashes,
             "attempt": self.attempt,
         }
@@ -134,6 +136,7 @@ def parse_line(line: str) -> Line | None:
         examples_per_second=as_number(pairs.get("examples_per_second")),
         checkpoint=as_step(pairs.get("checkpoint")),
         resumed_from=as_step(pairs.get("resumed_from")),
+        tasks_needed=as_step(pairs.get("tasks_needed")),
         crashes=as_step(pairs.get("crashes")),
         attempt=pairs.get("attempt"),
     )

@@ -49,6 +49,8 @@ class Progress(StatusModel):
     """The latest training loss."""
     examples_per_second: float | None = None
     """The speed of the whole job."""
+    tasks_needed: int | None = None
+    """Set if fewer workers would do: so many tasks would train as fast."""
 
 
 class Failure(StatusModel):

@@ -63,7 +63,7 @@ def _summary(job: Json) -> Json:
 def print_status(job: Json) -> None:
     metadata, status = job["metadata"], job.get("status", {})
     progress, failure = status.get("progress", {}), status.get("lastFailure", {})
-    rate = progress.get("examplesPerSecond")
+    rate, needed = progress.get("examplesPerSecond"), progress.get("tasksNeeded")
     facts = {
         "Name": f"{metadata['name']} in {metadata['namespace']}",
         "Phase": status.get("phase", "Pending"),
@@ -73,6 +73,7 @@ def print_status(job: Json) -> None:
         "Step": progress and _step(status),
         "Loss": progress.get("loss"),
         "Rate": rate and f"{rate:g} examples a second",
+        "Advice": needed and f"fewer workers would do: {needed} task trains this model as fast",
         "Checkpoint": status.get("checkpointStep"),
         "Metrics": describe_metrics(status.get("metrics")),
         **{

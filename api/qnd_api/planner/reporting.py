@@ -36,6 +36,7 @@ def _record_report(draft: PlanBuilder, report: ProgressLine | Result | None) -> 
         # As many digits as the progress line has, to keep the column narrow.
         loss=old.loss if report.loss is None else as_number(f"{report.loss:.4g}"),
         examples_per_second=old.examples_per_second if rate is None else rate,
+        tasks_needed=(report if isinstance(report, ProgressLine) else old).tasks_needed,
     )
     if report.resumed_from is not None:
         status.resumed_from_step = report.resumed_from

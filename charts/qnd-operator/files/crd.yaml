@@ -1035,6 +1035,9 @@ spec:
                   examplesPerSecond:
                     type: number
                     description: The speed of the whole job.
+                  tasksNeeded:
+                    type: integer
+                    description: 'Set if fewer workers would do: so many tasks would train as fast.'
                 required:
                 - step
                 type: object

@@ -26,15 +26,14 @@ def dropping_unread_batches(when: Callable[[], bool]) -> Patch:
 
 
 @_needed
-def wrapping_array_datasets(wrap: Callable[[Any], Any]) -> Patch:
-    """Keras iterates over what `wrap` gives for the dataset that it has made of arrays."""
+def wrapping_datasets(wrap: Callable[[Any, bool], Any]) -> Patch:
+    """Keras iterates over `wrap(dataset, is_of_arrays)` in place of the dataset that it has."""
     from keras.src.backend.tensorflow.trainer import TFEpochIterator
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
     @_needed
     def dataset_of(original: Callable[[Any], Any], epochs: Any) -> Any:
-        dataset = original(epochs)
-        return wrap(dataset) if isinstance(epochs.data_adapter, ArrayDataAdapter) else dataset
+        return wrap(original(epochs), isinstance(epochs.data_adapter, ArrayDataAdapter))
 
     return intercepted(TFEpochIterator, "_get_iterator", dataset_of)
 

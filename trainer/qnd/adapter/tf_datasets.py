@@ -148,6 +148,14 @@ def before_iterating(prepare: Callable[[Any], None]) -> Patch:
     return intercepted(tf.data.Dataset, "__iter__", iterate)
 
 
+def iterator_over(batches: Callable[[], Iterator[Any]], spec: Any) -> Any:
+    """One of TensorFlow's own, which takes a batch only when it is asked for one."""
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=spec)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return iterate_unnoticed(dataset.with_options(options))
+
+
 @_needed
 def iterate_unnoticed(dataset: Any) -> Any:
     """Past `before_iterating`."""

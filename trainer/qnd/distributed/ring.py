@@ -19,6 +19,8 @@ from qnd.process import network
 _HEADER = struct.Struct("<qq")
 # TensorFlow takes an array without a copy if it starts at a multiple of this.
 _ALIGNMENT = 64
+# Up to so many bytes of all tasks together, a hop costs more than sending each array whole.
+_SMALL_BYTES = 256 << 10
 
 _rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
 
@@ -35,28 +37,43 @@ class Ring:
         _rings.add(self)
 
     def sum(self, own: Any, label: int) -> Any:
-        """The same bits in all tasks, since each number is added up by one and then passed on.
+        """The same bits in all tasks.
 
         All must give one label and size. A lost peer is an OSError, here and so in all the others.
         """
         flat = np.ravel(own)
         total, header = _aligned_like(flat), _HEADER.pack(label, flat.nbytes)
+        add = self._add_wholes if flat.nbytes * self.size <= _SMALL_BYTES else self._add_parts
+        try:
+            with np.errstate(all="ignore"):  # Loss scaling expects overflows.
+                add(header, flat, total)
+        except BaseException:
+            self.abort()
+            raise
+        return total.reshape(np.shape(own))
+
+    def _add_wholes(self, header: bytes, flat: Any, total: Any) -> None:
+        """In half the hops: each task gets all arrays, and adds them up in the order of ranks."""
+        every = np.empty([self.size, len(flat)], flat.dtype)
+        every[self.rank] = flat
+        for turn in range(self.size - 1):
+            self._pass_on(header, every[self.rank - turn], every[self.rank - turn - 1])
+        np.add(every[0], every[1], out=total)
+        for each in every[2:]:
+            total += each
+
+    def _add_parts(self, header: bytes, flat: Any, total: Any) -> None:
+        """In the fewest bytes: each number is added up by one task, and then passed on."""
 
         def part(array: Any, behind: int) -> Any:
             at = (self.rank - behind) % self.size
             return array[len(array) * at // self.size : len(array) * (at + 1) // self.size]
 
-        try:
-            for turn in range(2 * (self.size - 1)):
-                coming = part(total, turn + 1)
-                self._pass_on(header, part(total if turn else flat, turn), coming)
-                if turn < self.size - 1:
-                    with np.errstate(all="ignore"):  # Loss scaling expects overflows.
-                        coming += part(flat, turn + 1)
-        except BaseException:
-            self.abort()
-            raise
-        return total.reshape(np.shape(own))
+        for turn in range(2 * (self.size - 1)):
+            coming = part(total, turn + 1)
+            self._pass_on(header, part(total if turn else flat, turn), coming)
+            if turn < self.size - 1:
+                coming += part(flat, turn + 1)
 
     def abort(self) -> None:
         """From any thread: have the sum under way, and all later ones, fail in all tasks."""

@@ -33,7 +33,15 @@ class CallbackProxy(keras.callbacks.History):  # type: ignore[misc]
             self._pass_on(event, listener)
 
     def _pass_on(self, event: str, listener: Listener) -> None:
-        theirs: Callable[..., None] = getattr(self._callbacks.all, event)
+        callbacks = self._callbacks.all
+
+        def to_each(batch: int, logs: Any = None) -> None:
+            # Their list would convert the logs a second time, which a short step notices.
+            logs = dict(logs or {})
+            for each in callbacks.callbacks:
+                getattr(each, event)(batch, logs=logs)
+
+        theirs: Callable[..., None] = to_each if "batch" in event else getattr(callbacks, event)
 
         def hook(*arguments: Any, **named: Any) -> None:
             arguments = (*arguments, *named.values())

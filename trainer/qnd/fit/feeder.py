@@ -7,12 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.fit import batch_sync, checksums
+from qnd.fit import batch_sync
+from qnd.fit.calls.trial import CallTimer
+from qnd.fit.partial_batches import PartialBatch, PartialIterator, batches_of
 from qnd.fit.reader import Reader, usable
 from qnd.fit.step_runner import StepRunner, TracedStep
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.inputs.iterators import batch_size_of
 from qnd.process.errors import UserError
+
+# Tasks that each take the whole step compare their batches about this often.
+_SECONDS_APART = 0.1
+# In place of a number of batches.
+_FAILED = -1
 
 
 class Feeder:
@@ -31,6 +38,9 @@ class Feeder:
         self.reader, self.runner = reader, runner
         self._is_split = not reader.is_own_share
         self.rows = 0
+        self._sync = batch_sync.BatchSync(group)
+        # The calls that it still takes by itself, those between the last two syncs, and when.
+        self._calls_apart, self._interval, self._synced_at = 0, 0, time.monotonic()
 
     def pass_over(self, iterator: Any, *, wants_batch: bool) -> Any:
         return self.reader.pass_over(iterator, self.runner.count, wants_batch=wants_batch)
@@ -41,39 +51,83 @@ class Feeder:
         The batches are a list, which is empty at the input's end, or else the iterator itself.
         """
         self.reader.go_on_with(iterator)
-        count = self.runner.count
-        if self._group.size == 1 and count > 1 and not wants_batches:
-            self._group.waits = [{}]  # Keras reads within its function.
+        group, runner = self._group, self.runner
+        is_apart = self._calls_apart > 0 and runner.step.is_whole
+        self._calls_apart -= is_apart
+        can_read = group.size == 1 or (
+            is_apart and not (runner.step.avoids_xla or isinstance(iterator, PartialIterator))
+        )
+        if can_read and runner.count > 1 and not wants_batches:
+            group.waits = [{}] if group.size == 1 else ()  # Keras reads within its function.
             return iterator, is_stopping
-        started = time.monotonic()
-        batches = list(itertools.islice(iterator, count))
-        waited = time.monotonic() - started
-        rows = _rows(self._model, batches[0]) if batches else 0
-        is_compared = self._is_split and self._group.size > 1
+        batches, failure = self._read(iterator, is_apart=is_apart)
+        if is_apart:
+            group.waits = ()
+            return batches, is_stopping
+        return self._agreed(batches, failure, is_stopping=is_stopping)
+
+    def _read(self, iterator: Any, *, is_apart: bool) -> tuple[list[Any], Any]:
+        """The batches, or an error that the other tasks may not have met in their own rows."""
+        timer = self.runner.step.timer = CallTimer()
+        try:
+            batches = list(itertools.islice(batches_of(iterator), self.runner.count))
+        except tf.errors.OpError as error:
+            if is_apart or not self._sync.by_sources:
+                raise
+            return [], error
+        self._group.seconds_for_input += timer.has_read()
+        if batches and isinstance(batches[0], PartialBatch):
+            is_wanted = self._sync.wants_own_rows() and self.runner.takes_own_rows
+            batches[0].decode_ahead(all_rows=not is_wanted)
+        return batches, None
+
+    def _agreed(self, batches: list[Any], failure: Any, *, is_stopping: bool) -> tuple[Any, bool]:
+        group = self._group
+        is_compared = self._is_split and group.size > 1
         points = (
             (SyncPoint.NO_STEP, SyncPoint.STEP)
             if self._is_training
             else (SyncPoint.NO_TEST, SyncPoint.TEST)
         )
-        stops, counts, all_rows, sums = self._group.all_gather_batch(
-            points[bool(batches)],
-            waited,
+        checksums, failure = self._checksums(batches, failure) if is_compared else ((0, 0), None)
+        stops, counts, all_rows, intervals, sources, contents = group.all_gather_batch(
+            points[bool(batches or failure)],
             is_stopping,
-            len(batches),
-            rows,
-            checksums.of_tensors(tf.nest.flatten(batches, True)) if is_compared else 0,
+            _FAILED if failure else len(batches),
+            _rows(self._model, batches[0]) if batches else 0,
+            self._next_interval(),
+            *checksums,
         )
+        if _FAILED in counts:
+            raise failure if group.is_alone else _first_of(group, failure)
         if odd := first_to_differ(counts):
             raise UserError(
-                f"{self._group.name(0)} and {self._group.name(odd)} have batches that differ in "
+                f"{group.name(0)} and {group.name(odd)} have batches that differ in "
                 "number: give all tasks the same data, or each as many batches of its own"
             )
-        if odd := first_to_differ(sums):
-            batches = batch_sync.leaders(self._group, list(map(usable, batches)), odd)
-        elif batches and not self._is_split and self._group.size > 1:
-            batches = batch_sync.pooled(self._group, list(map(usable, batches)))
+        if is_compared:
+            batches = self._sync.agreed(batches, sources, contents)
+        elif batches and group.size > 1:
+            batches = batch_sync.pooled(group, list(map(usable, batches)))
+        self.runner.step.has_own_rows = self._sync.by_sources
+        may_part = is_compared and not (self._sync.has_differed or group.is_alone)
+        self._calls_apart = self._interval = intervals[0] if may_part else 0
         self.rows = all_rows[0] if self._is_split else sum(all_rows)
         return batches, any(stops)
+
+    def _checksums(self, batches: list[Any], failure: Any) -> tuple[tuple[int, int], Any]:
+        try:
+            return self._sync.checksums(batches), failure
+        except tf.errors.OpError as error:  # They may decode a row.
+            return (0, 0), error
+
+    def _next_interval(self) -> int:
+        """It grows slowly, in case the calls so far have been unusually quick."""
+        if not self.runner.step.is_whole:
+            return 0
+        before, self._synced_at = self._synced_at, time.monotonic()
+        each = (self._synced_at - before) / (self._interval + 1)
+        return min(2 * self._interval + 1, int(_SECONDS_APART / each))
 
     def trace(self, own: Callable[[Any], Any], batch: Any) -> TracedStep | None:
         return self.runner.trace(own, batch, self.reader.iterator, is_split=self._is_split)
@@ -85,7 +139,16 @@ class Feeder:
         return self.runner.run(own, batches, self.reader.iterator, is_split=self._is_split)
 
 
+def _first_of(group: WorkerGroup, failure: Any) -> Any:
+    """The error that one process would have met, for all tasks to raise."""
+    texts = group.texts_of_all(f"{int(failure.error_code)} {failure.message}" if failure else "")
+    code, _, message = next(filter(None, texts)).partition(" ")
+    return tf.compat.v1.errors.exception_type_from_error_code(int(code))(None, None, message)
+
+
 def _rows(model: Any, batch: Any) -> int:
+    if isinstance(batch, PartialBatch):
+        return batch.rows
     parts = model.distribute_strategy.experimental_local_results(batch)
     firsts = (next(x for x in tf.nest.flatten(part) if hasattr(x, "shape")) for part in parts)
     return sum(int(x.shape[0] if x.shape.rank else batch_size_of(x)) for x in firsts)

@@ -16,6 +16,7 @@ from qnd.fit.feeder import Feeder
 from qnd.fit.fit_state import FitState
 from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.model_sync import ModelSync
+from qnd.fit.partial_batches import partial_dataset, whole_of
 from qnd.fit.reader import LazyDataset, Reader, usable
 from qnd.fit.resume import rng
 from qnd.fit.resume.replay import Stage
@@ -49,7 +50,7 @@ class FitCall:
         self._watch, self._outlasting = ExitStack(), ExitStack()
         self._rollback: Rollback[int] | None = None
         self._examples = self._steps = 0
-        self._is_interrupted = False
+        self._is_interrupted = self._is_validating = False
         self._own_test: Any = None
         self._has_drawn_with_a_seed = False
 
@@ -80,7 +81,7 @@ class FitCall:
                 with (
                     tf_seeds.drawing_with_a_seed(self._note_draw_with_a_seed),
                     keras_data.dropping_unread_batches(lambda: not self.is_live),
-                    keras_data.wrapping_array_datasets(self._array_dataset),
+                    keras_data.wrapping_datasets(self._dataset_for),
                     # How far it had read would differ among tasks, and the rest is lost.
                     keras_data.reading_generators_ahead(group.size == 1),
                 ):
@@ -104,9 +105,17 @@ class FitCall:
     def _note_draw_with_a_seed(self) -> None:
         self._has_drawn_with_a_seed = True
 
-    def _array_dataset(self, dataset: Any) -> Any:
-        # With the autotuner, an epoch can end with a wait of seconds.
-        return tuned(dataset) if self.is_live else LazyDataset(tuned(dataset))
+    def _dataset_for(self, dataset: Any, is_of_arrays: bool) -> Any:
+        if is_of_arrays:  # With the autotuner, an epoch can end with a wait of seconds.
+            return tuned(dataset) if self.is_live else LazyDataset(tuned(dataset))
+        group, feeder = self._group, self._testing if self._is_validating else self._training
+        # Python may draw from a generator that the script uses too, so its pace must not change.
+        is_fixed = feeder.reader.runs_python or feeder.reader.is_own_share
+        is_shared = group.size > 1 and feeder.runner.is_traced_by_keras
+        if is_fixed or not is_shared or self._context.shuffles.is_in_callback:
+            return dataset
+        root = self._context.workspace.root
+        return partial_dataset(dataset, group.rank, group.size, root) or dataset
 
     def _take_over(self) -> None:
         self._tables.prepare()
@@ -167,6 +176,7 @@ class FitCall:
                 synced.follow_leaders_pace()
             if context.reporter:
                 waits = self._group.waits
+                context.reporter.note_gain(is_none=self._training.runner.step.is_whole)
                 context.reporter.stepped(context.step, self._examples, self._position.logs, waits)
         elif event == "on_test_batch_end" and self._syncs_each_batch:
             (stops,) = self._group.all_gather(SyncPoint.STEPPED, self.model.stop_evaluating)
@@ -191,7 +201,7 @@ class FitCall:
             iterator, wants_batches=wants_batches, is_stopping=bool(self._stop)
         )
         if is_first and batches:
-            self._meet(usable(batches[0]))
+            self._meet(usable(whole_of(batches[0])))
         if self._synced and self._syncs_each_batch and not must_stop:
             self._synced.follow_leaders_pace()
         must_stop |= self._group.is_alone
@@ -212,7 +222,9 @@ class FitCall:
         return step_logs
 
     def _step_or_save(self, batches: Any) -> Any:
-        if self._rollback:
+        if self._rollback and self._training.runner.step.is_whole:
+            self._rollback.forget()  # Such a step cannot lose a peer halfway.
+        elif self._rollback:
             self._rollback.renew(self._context.step)
         with self._group.together():
             return self._step(self._training, self._own_train, batches)
@@ -276,11 +288,11 @@ class FitCall:
         model.make_test_function()
         own = self._own_test = model.test_function
         go_back = self._bookmark() if self.is_live else None
-        model.test_function = functools.partial(self._test, own)
+        model.test_function, self._is_validating = functools.partial(self._test, own), True
         try:
             results = evaluate()
         finally:
-            model.test_function = own
+            model.test_function, self._is_validating = own, False
         if self._is_interrupted and go_back:
             replay.passes.pop()
             self._save(Stage.VALIDATION, go_back())

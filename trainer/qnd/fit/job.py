@@ -117,7 +117,7 @@ def _join(
     sharding.rank_and_size = group.rank, group.size
     context = FitContext(
         group=group,
-        splitter=Splitter(group, own_loop),
+        splitter=Splitter(group, own_loop, always_splits=settings.always_splits),
         settings=settings,
         workspace=workspace,
         script=script.digest(),

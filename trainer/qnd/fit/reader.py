@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_datasets
 from qnd.fit import sharding
+from qnd.fit.partial_batches import batches_of
 from qnd.fit.resume import read_ahead, rng, shuffles
 from qnd.fit.resume.input_state import InputState
 from qnd.fit.resume.replay import Pass, Replay
@@ -151,7 +152,7 @@ class Reader:
 
     def catch_up(self) -> None:
         """Read what a replay has passed over."""
-        for _ in itertools.islice(self.iterator, self._owed) if self._owed else ():
+        for _ in itertools.islice(batches_of(self.iterator), self._owed) if self._owed else ():
             watchdog.beat("training")
         self._owed = 0
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps, Waits
+from qnd.process import logs
 from qnd.storage import paths
 from qnd.storage.summaries import Summaries
 from qnd.training import actions
@@ -34,6 +35,15 @@ class Reporter:
         )
         self.progress.shares = shares
         self.progress.loss = loss
+
+    def note_gain(self, *, is_none: bool) -> None:
+        """Whether splitting the step has been found to gain nothing."""
+        if is_none and not self.progress.tasks_needed:
+            logs.say_once(
+                "splitting this model's step costs more than it gains, so each task takes all of "
+                "it from here on. Fewer workers would do: one task trains it as fast"
+            )
+        self.progress.tasks_needed = 1 if is_none else None
 
     def stepped(
         self, step: int, examples: int, logs: Mapping[str, Any], waits: Sequence[Waits]

@@ -9,7 +9,7 @@ from qnd.storage import paths
 from qnd_api import variables
 
 SAVE_SECS, STALL_SECS, ALL_OUTPUT = "QND_SAVE_SECS", "QND_STALL_SECS", "QND_ALL_OUTPUT"
-LAZY_UPDATES = "QND_LAZY_UPDATES"
+LAZY_UPDATES, ALWAYS_SPLIT = "QND_LAZY_UPDATES", "QND_ALWAYS_SPLIT"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,7 @@ class FitSettings:
     stall_secs: float
     shows_all_output: bool
     lazy_updates: bool
+    always_splits: bool
     # Whether it may go on from a run that has finished, or whose script has changed since.
     resumes: bool
 
@@ -34,6 +35,7 @@ class FitSettings:
             stall_secs=DEFAULT_STALL_SECS if stall_secs is None else stall_secs,
             shows_all_output=_is_on(ALL_OUTPUT),
             lazy_updates=_is_on(LAZY_UPDATES),
+            always_splits=_is_on(ALWAYS_SPLIT),
             resumes=_is_on(variables.RESUME),
         )
 

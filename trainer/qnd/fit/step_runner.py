@@ -1,6 +1,7 @@
 """Runs the function that Keras has made for a step, on batches that all tasks have taken."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -8,11 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.adapter import tf_datasets
 from qnd.fit import keras_functions
 from qnd.fit.calls import streams
 from qnd.fit.calls.eager_state import EagerState
+from qnd.fit.calls.shared import SharedFunction
 from qnd.fit.calls.splitter import FitStep, Splitter
+from qnd.fit.calls.trial import CallTimer
 from qnd.fit.large_embeddings import LargeEmbeddings
+from qnd.fit.partial_batches import PartialBatch, whole_of
 from qnd.fit.worker_group import WorkerGroup
 from qnd.keras_model import building
 from qnd.keras_model.step import fused_adam
@@ -51,6 +56,25 @@ class StepRunner:
         self.eager_state = EagerState(model, lambda: splitter.is_busy)
         # Why a save could not bring these steps back as they were, if so.
         self.hidden_state: str | None = None
+        self.step = FitStep(f"fit's {'step' if is_training else 'validation'}")
+        self.step.avoids_xla = tables.are_by_rows(is_shared=group.size > 1)
+        self.step.has_one_trace = self._has_one_trace
+        # For Keras' current function: the calls of each trace, and the trace for a batch's shapes.
+        self._own: Any = None
+        self._calls: Counter[SharedFunction] = Counter()
+        self._known: dict[Any, tuple[SharedFunction, list[int]]] = {}
+
+    @property
+    def is_traced_by_keras(self) -> bool:
+        return self._is_keras_own and not self._model.run_eagerly
+
+    @property
+    def takes_own_rows(self) -> bool:
+        return not self.step.is_whole and any(each.takes_own_rows for each in self._usual())
+
+    def _usual(self) -> list[SharedFunction]:
+        """The trace that most batches go through, if there is one."""
+        return [max(self._calls, key=self._calls.__getitem__)] if self._calls else []
 
     @property
     def count(self) -> int:
@@ -59,28 +83,66 @@ class StepRunner:
 
     def run(self, own: Callable[[Any], Any], batches: Any, source: Any, *, is_split: bool) -> Any:
         """`own` is the function that Keras has made, and `source` the batches' iterator."""
-        is_shared = self._group.size > 1
-        what = f"fit's {'step' if self._is_training else 'validation'}"
-        avoids_xla = self._tables.are_by_rows(is_shared=is_shared)
-        step = FitStep(what, avoids_xla=avoids_xla, has_one_trace=self._has_one_trace)
+        if self.is_traced_by_keras and isinstance(batches, list):
+            if own is not self._own:
+                self._own, self._calls, self._known = own, Counter(), {}
+            self.step.timer.has_agreed()
+            return [self._step(own, each, source, is_split=is_split) for each in batches][-1]
         with self.tracing():
             if not self._is_keras_own:
                 return self._run_own_function(own, batches, source)
             if self._model.run_eagerly:
                 with self.eager_state.in_step(), self._splitter.meeting(True):
                     return self._each(own, batches)
-            if not isinstance(batches, list):
-                return own(batches)
+            return own(batches)
+
+    def _step(self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool) -> Any:
+        """Keras takes longer to choose a trace than a small model to run it, so that is kept."""
+        step, is_partial = self.step, isinstance(batch, PartialBatch)
+        flat = batch.own if is_partial else tf.nest.flatten(batch)
+        key = _shapes_of(flat, batch.rows if is_partial else None)
+        shared, places = self._known.get(key) or (None, [])
+        if not shared:
+            logs_ = self._through_keras(own, whole_of(batch), source, key, is_split=is_split)
+        elif is_partial and not batch.has_all and shared.takes_own_rows and not step.is_whole:
+            logs_ = self._splitter.call_again(step, shared, [flat[x] for x in places], batch.rows)
+        else:
+            flat = tf.nest.flatten(batch.whole) if is_partial else flat
+            logs_ = self._splitter.call_again(step, shared, [flat[x] for x in places])
+        if step.called and not step.is_whole:
+            self._calls[step.called] += 1
+            step.is_whole = step.called.trial.has_lost and self._usual() == [step.called]
+        step.timer, step.inputs = CallTimer(), ()
+        return logs_
+
+    def _through_keras(
+        self, own: Callable[[Any], Any], batch: Any, source: Any, key: Any, *, is_split: bool
+    ) -> Any:
+        step = self.step
+        step.called = None
+        with self.tracing():
             if self._has_one_trace and own is not self._traced:
-                self._trace(own, batches[0], source, is_split=is_split)
+                self._trace(own, batch, source, is_split=is_split)
             with self._splitter.in_step(step):
-                logs_ = self._each(own, batches)
+                logs_ = own(iter([batch]))
         streams.note(own, step.called)
-        if step.called and (kind := step.called.hidden_stream):
+        if step.called:
+            self._remember(step.called, tf.nest.flatten(batch), key)
+        return logs_
+
+    def _remember(self, called: SharedFunction, flat: Sequence[Any], key: Any) -> None:
+        if kind := called.hidden_stream:
             self.hidden_state = (
                 f"its step draws from {kind}, whose place in its stream cannot be saved"
             )
-        return logs_
+        if called not in self._calls:  # A new trace may suit the earlier shapes better.
+            self._calls[called], self._known = 0, {}
+        inputs = self.step.inputs
+        given = inputs[: len(inputs) - len(called.function.captured_inputs)]
+        places = {id(each): at for at, each in enumerate(flat)}
+        is_plain = len(places) == len(flat) and all(id(each) in places for each in given)
+        if key and is_plain and (called.is_settled or self.step.is_whole):
+            self._known[key] = called, [places[id(each)] for each in given]
 
     def run_past_the_end(self, own: Callable[[Any], Any], source: Any) -> None:
         """As plain Keras does, with an iterator that has ended. No task needs another for it."""
@@ -124,8 +186,7 @@ class StepRunner:
     def _each(self, own: Callable[[Any], Any], batches: Any) -> Any:
         if not isinstance(batches, list):
             return own(batches)
-        calls = range(0, len(batches), self.count)
-        return [own(iter(batches[at : at + self.count])) for at in calls][-1]
+        return [own(iter([whole_of(each)])) for each in batches][-1]
 
     def _run_own_function(self, own: Callable[[Any], Any], batches: list[Any], source: Any) -> Any:
         if self._group.size > 1:
@@ -142,16 +203,20 @@ class StepRunner:
                 self.hidden_state = "its function reads several batches in a call"
 
 
+def _shapes_of(flat: Sequence[Any], rows: int | None) -> Any:
+    """With so many `rows` in place of their own. None unless all are dense tensors."""
+    if not all(isinstance(each, tf.Tensor) for each in flat):
+        return None
+    return tuple((rows, *x.shape[1:], x.dtype) if rows else (*x.shape, x.dtype) for x in flat)
+
+
 class _Relay:
     """A real iterator: a batch that has been read already, and then the source's or that again."""
 
     def __init__(self, source: Any, *, may_read_more: bool = True) -> None:
         self.source, self.has_read_more, self._may_read_more = source, False, may_read_more
         self._ready: list[Any] = []
-        dataset = tf.data.Dataset.from_generator(self._read, output_signature=source.element_spec)
-        options = tf.data.Options()
-        options.experimental_optimization.inject_prefetch = False
-        self._iterator = iter(dataset.with_options(options))
+        self._iterator = tf_datasets.iterator_over(self._read, source.element_spec)
 
     def giving(self, batch: Any) -> Any:
         self._ready.append(batch)

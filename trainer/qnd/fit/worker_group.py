@@ -19,7 +19,7 @@ from qnd.process import logs
 from qnd.process.errors import PeerLostError, UserError
 from qnd.runtime import gpus, startup
 
-_NUMBERS = 6
+_NUMBERS = 8
 
 
 class SyncPoint(enum.Enum):
@@ -28,7 +28,9 @@ class SyncPoint(enum.Enum):
     FIT = "starts a fit"
     MODEL = "has built its model"
     TRACE = "has traced a step"
+    TRIAL = "has timed a call"
     STEP = "has a training batch"
+    BATCH = "compares a batch"
     NO_STEP = "has no training batch left"
     STEPPED = "has taken a step"
     TEST = "has a validation batch"
@@ -49,7 +51,7 @@ class WorkerGroup:
         self.is_alone = self._outlasts = False
         # Each task's, as of the last batch.
         self.waits: Sequence[Waits] = [{}]
-        self._seconds_for_input = 0.0
+        self.seconds_for_input = 0.0
         self.meeting = Meeting(self.rank, self.size, links)
         if self.size > 1:
             # As late as can be, so that the script may still set TensorFlow's threads and devices.
@@ -120,16 +122,16 @@ class WorkerGroup:
                 return self._all_gather(point, numbers)
         return [[int(number)] for number in numbers]
 
-    def all_gather_batch(
-        self, point: SyncPoint, waited: float, *numbers: int
-    ) -> list[Sequence[int]]:
-        """The same, after this task has waited so many seconds for its input."""
-        self._seconds_for_input += waited
+    def in_sums(self) -> float:
+        """The seconds that this task has waited for the others so far."""
+        return self._tasks.seconds() + self.member.seconds()
+
+    def all_gather_batch(self, point: SyncPoint, *numbers: int) -> list[Sequence[int]]:
+        """The same as `all_gather`, and it brings `waits` up to date."""
         if self.size == 1 or self.is_alone:
-            self.waits = [{INPUT: self._seconds_for_input}] if self.size == 1 else ()
+            self.waits = [{INPUT: self.seconds_for_input}] if self.size == 1 else ()
             return self.all_gather(point, *numbers)
-        in_sums = self._tasks.seconds() + self.member.seconds()
-        own = all_reduce.as_micros({INPUT: self._seconds_for_input, EXCHANGE: in_sums})
+        own = all_reduce.as_micros({INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
         *said, inputs, sums = self.all_gather(point, *numbers, *own)
         self.waits = () if self.is_alone else all_reduce.from_micros(inputs, sums)
         return said
@@ -168,6 +170,10 @@ class WorkerGroup:
             with self.together():
                 return batches.from_all_tasks(self._tasks, own, spec)
         return []
+
+    def texts_of_all(self, own: str) -> list[str]:
+        """By rank."""
+        return [each.decode() for each in self._tasks.all_gather(own.encode())]
 
     def share(self, piece: bytes | None) -> bytes:
         return (

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 
+from qnd.adapter import tf_functions
 from qnd.distributed import all_reduce
 from qnd.keras_model.state import on_host, size_of
 from qnd.process import supervisor_link
@@ -55,7 +56,7 @@ class Rollback(Generic[Label]):
         if self._is_for_one_step or self._bytes <= earned:
             self._kept, self._last_time = None, now
         if self._read and self._bytes <= earned:
-            self._kept = label, self._read()
+            self._kept = label, tf_functions.call_flat(self._read, [])
 
     def forget(self) -> None:
         self._kept = None

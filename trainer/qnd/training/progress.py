@@ -24,6 +24,7 @@ class ProgressTracker:
         self.saves = 0
         self.loss: float | None = None
         self.checkpoint = resumed_from
+        self.tasks_needed: int | None = None
         self._steps = steps
         self._resumed_from = resumed_from
         self._examples = 0
@@ -72,7 +73,8 @@ class ProgressTracker:
         state = self._state()
         if state["crashes"]:
             state["attempt"] = attempt_tag(os.environ.get(variables.ATTEMPT_ID, ""))
-        logs.line(ProgressLine(examples_per_second=self._rate, shares=self.shares.own, **state))
+        state |= {"examples_per_second": self._rate, "tasks_needed": self.tasks_needed}
+        logs.line(ProgressLine(shares=self.shares.own, **state))
 
     def _record(self) -> None:
         exits.record(**self._state())

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_functions
 from qnd.fit import checksums
+from qnd.fit.calls.trial import CallTimer, SplitTrial
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.keras_model import building
 from qnd.keras_model.step import cost, random_ops, self_check
@@ -27,6 +28,8 @@ class SharedFunction:
         function: Any,
         group: WorkerGroup,
         retrace: Callable[[int, int], tuple[SplitFunction, Sequence[Any]]],
+        *,
+        always_splits: bool = True,
     ) -> None:
         self.function, self._group, self.retrace = function, group, retrace
         self.name = f"the function {function.graph.name}"
@@ -41,10 +44,24 @@ class SharedFunction:
         self._is_split: bool | None = None
         self._is_costly: bool | None = None
         self._spent = 0.0
+        self._always_splits, self._in_sums = always_splits, 0.0
+        self.trial = SplitTrial(is_wanted=False)
+        # Whether each task may have only its own rows of the batch, and what XLA cannot compile.
+        self.has_own_rows = self.avoids_xla = False
 
     @functools.cached_property
     def split(self) -> SplitFunction:
         return SplitFunction(self.function)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a call needs no further trace or check."""
+        return self._is_split is not None or self._group.size == 1
+
+    @property
+    def takes_own_rows(self) -> bool:
+        partition = self.split.partition if self._is_split else None
+        return bool(partition and partition.batch.is_split and self.trial.splits)
 
     @functools.cached_property
     def hidden_stream(self) -> str | None:
@@ -63,7 +80,7 @@ class SharedFunction:
 
     def _has_a_row_for_each(self, inputs: Sequence[Any]) -> bool:
         if self.split.batch is None:
-            self.split.find_batch(inputs)
+            self.split.find_batch(inputs, is_split=self.has_own_rows)
         return self.split.rows_of(inputs) >= self._group.size
 
     def is_worth_sharing(self, inputs: Sequence[Any]) -> bool:
@@ -134,8 +151,11 @@ class SharedFunction:
 
     def _is_checked(self, inputs: Sequence[Any], what: str) -> bool:
         group, split, rows = self._group, self.split, self.split.rows_of(inputs)
+        split.may_compile = self.is_compiled and not self.avoids_xla
         reach = split.check(inputs, lambda n: self.retrace(n, rows), what) if group.is_leader else 0
-        digests, reaches = group.all_gather(SyncPoint.TRACE, split.digest, reach)
+        may_try = split.fits_whole and not self._always_splits
+        digests, reaches, trials = group.all_gather(SyncPoint.TRACE, split.digest, reach, may_try)
+        self.trial = SplitTrial(is_wanted=bool(trials[0]))
         if odd := first_to_differ(digests):
             group.say_once(
                 f"{what} runs whole in every task, since {group.name(odd)} has traced other "
@@ -145,3 +165,16 @@ class SharedFunction:
         if split.partition:
             split.build(group.member)
         return split.partition is not None
+
+    def timed(self, outputs: Any, timer: CallTimer) -> Any:
+        """After a call that all tasks have made together."""
+        if self.trial.is_over:
+            return outputs
+        group, before = self._group, self._in_sums
+        self._in_sums = group.in_sums()  # It also waits for a GPU to be through.
+        own = timer.seconds(is_split=self.trial.splits), self._in_sums - before
+        micros = group.all_gather(SyncPoint.TRIAL, *(round(each * 1e6) for each in own))
+        self._in_sums = group.in_sums()
+        self.trial.add(*([each / 1e6 for each in column] for column in micros))
+        self._is_split = not self.trial.has_lost
+        return outputs

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,7 @@ from qnd.fit.calls.own_loop import OwnLoop
 from qnd.fit.calls.shared import SharedFunction
 from qnd.fit.calls.taped import TapedCall
 from qnd.fit.calls.tracer import Tracer
+from qnd.fit.calls.trial import CallTimer
 from qnd.fit.resume import read_ahead, rng
 from qnd.fit.worker_group import WorkerGroup
 from qnd.keras_model.step import batches, random_ops
@@ -35,12 +36,19 @@ class FitStep:
     avoids_xla: bool = False
     # Otherwise Keras traces for the first batch's shape, and again for any other.
     has_one_trace: bool = False
-    # The last function that the block has called.
+    # Whether each task may have only its own rows of later batches.
+    has_own_rows: bool = False
+    # Whether the tasks go their own ways, so that nothing may be split.
+    is_whole: bool = False
+    timer: CallTimer = field(default_factory=CallTimer)
+    # The last function that the block has called, and that call's flat inputs.
     called: SharedFunction | None = None
+    inputs: Sequence[Any] = ()
 
 
 class Splitter:
-    def __init__(self, group: WorkerGroup, own_loop: OwnLoop) -> None:
+    def __init__(self, group: WorkerGroup, own_loop: OwnLoop, *, always_splits: bool) -> None:
+        self._always_splits = always_splits
         self._group, self._thread = group, threading.current_thread()
         self._own_loop, self.tracer = own_loop, Tracer()
         self._step: FitStep | None = None
@@ -107,6 +115,23 @@ class Splitter:
         function = self.tracer.ahead(lambda: around.get_concrete_function(spec))
         return function and self._shared(function)
 
+    def call_again(
+        self, step: FitStep, shared: SharedFunction, batch: Sequence[Any], rows: int | None = None
+    ) -> Any:
+        """A step whose trace is known and settled. With `rows`, the batch is a share of so many."""
+        function = shared.function
+        inputs = [*batch, *function.captured_inputs]
+
+        def plain() -> Any:
+            return tf_functions.pack_outputs(function, tf_functions.call_flat(function, inputs, ()))
+
+        self._own_loop.use_in(function)
+        with self.standing_by():
+            if rows is None:
+                return self._run_step(step, shared, inputs, plain)
+            step.called, member = shared, self._group.member
+            return shared.timed(shared.split.call_on_share(inputs, rows, member), step.timer)
+
     def _rewind(self) -> None:
         for each in self._drawing:
             each.rewind()
@@ -143,7 +168,9 @@ class Splitter:
 
     def _shared(self, function: Any) -> SharedFunction:
         if _KEY not in vars(function):
-            vars(function)[_KEY] = shared = SharedFunction(function, self._group, self._retrace)
+            vars(function)[_KEY] = shared = SharedFunction(
+                function, self._group, self._retrace, always_splits=self._always_splits
+            )
             self._drawing.add(shared)
         return vars(function)[_KEY]  # type: ignore[no-any-return]
 
@@ -195,14 +222,44 @@ class Splitter:
                 raise NotSharedError
             return plain()
         if step:
-            step.called = shared
-            is_due = group.size > 1 and (step.has_one_trace or shared.is_due(inputs, step.what))
-            is_together = is_due and shared.agree(inputs, step.what)
-        else:
-            is_together = can_meet and self._meets(shared, inputs)
-        if is_together:
-            return shared.split.call_split(inputs, group.member)
-        is_rebuilt = shared.keeps_streams or (step and step.avoids_xla and shared.is_compiled)
+            return self._run_step(step, shared, inputs, plain)
+        timer = CallTimer()
+        if not (can_meet and self._meets(shared, inputs)):
+            return self._run_whole(shared, inputs, plain)
+        timer.has_agreed()
+        outputs = self._run_together(shared, inputs, plain, timer)
+        if shared.trial.has_lost:
+            group.say_once(
+                f"{shared.name} is split no further, since that costs more than it gains"
+            )
+        return outputs
+
+    def _run_step(
+        self, step: FitStep, shared: SharedFunction, inputs: Sequence[Any], plain: Callable[[], Any]
+    ) -> Any:
+        step.called, step.inputs = shared, inputs
+        shared.has_own_rows, shared.avoids_xla = step.has_own_rows, step.avoids_xla
+        may_split = self._group.size > 1 and not step.is_whole
+        is_due = may_split and (step.has_one_trace or shared.is_due(inputs, step.what))
+        if is_due and shared.agree(inputs, step.what):
+            return self._run_together(shared, inputs, plain, step.timer)
+        return self._run_whole(shared, inputs, plain)
+
+    def _run_together(
+        self,
+        shared: SharedFunction,
+        inputs: Sequence[Any],
+        plain: Callable[[], Any],
+        timer: CallTimer,
+    ) -> Any:
+        if shared.trial.splits:
+            return shared.timed(shared.split.call_split(inputs, self._group.member), timer)
+        return shared.timed(self._run_whole(shared, inputs, plain), timer)
+
+    def _run_whole(
+        self, shared: SharedFunction, inputs: Sequence[Any], plain: Callable[[], Any]
+    ) -> Any:
+        is_rebuilt = shared.keeps_streams or (shared.avoids_xla and shared.is_compiled)
         if is_rebuilt and shared.is_loaded(shared.name):
             return shared.split.call_whole(inputs)
         return plain()

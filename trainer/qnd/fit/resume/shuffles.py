@@ -56,6 +56,10 @@ class Shuffles:
         finally:
             self._event = None
 
+    @property
+    def is_in_callback(self) -> bool:
+        return self._event is not None
+
     def read(self) -> list[int]:
         return list(self._log) if set(self._log) - {_OWN} else []
 

@@ -45,20 +45,40 @@ class Emitter:
         self.emit(steps.plan, steps.waves, tensors)
         return [tensors[each, None] for each in targets]
 
-    def emit(self, plan: LayoutPlan, waves: Iterable[Wave], tensors: Tensors) -> None:
-        """Adds to `tensors`."""
+    def emit(
+        self, plan: LayoutPlan, waves: Iterable[Wave], tensors: Tensors, *, compiles: bool = False
+    ) -> None:
+        """Adds to `tensors`. If it `compiles`, all between two exchanges is one call of XLA."""
         for each in waves:
             self._exchange(plan, each.exchanged, tensors)
-            for run in each.runs:
-                node, placement = run.node, run.placement
-                layouts = placement.inputs if placement else [None] * len(node.inputs)
-                pairs = zip(node.inputs, layouts, strict=True)
-                inputs = [self._get(plan, tensors, *pair) for pair in pairs]
-                with tf.name_scope(node.name.rpartition("/")[0].strip("/_") or "step"):
-                    outputs = self._run(plan, run, inputs)
-                layouts = placement.outputs if placement else [None] * len(node.outputs)
-                for value, layout, made in zip(node.outputs, layouts, outputs, strict=True):
-                    tensors[value, layout] = _described(value, layout, made)
+            if compiles and each.runs:
+                self._compile(plan, each, tensors)
+            else:
+                self._compute(plan, each.runs, tensors)
+
+    def _compute(self, plan: LayoutPlan, runs: Iterable[Run], tensors: Tensors) -> None:
+        for run in runs:
+            node, placement = run.node, run.placement
+            layouts = placement.inputs if placement else [None] * len(node.inputs)
+            pairs = zip(node.inputs, layouts, strict=True)
+            inputs = [self._get(plan, tensors, *pair) for pair in pairs]
+            with tf.name_scope(node.name.rpartition("/")[0].strip("/_") or "step"):
+                outputs = self._run(plan, run, inputs)
+            layouts = placement.outputs if placement else [None] * len(node.outputs)
+            for value, layout, made in zip(node.outputs, layouts, outputs, strict=True):
+                tensors[value, layout] = _described(value, layout, made)
+
+    def _compile(self, plan: LayoutPlan, wave: Wave, tensors: Tensors) -> None:
+        keys: list[tuple[Value, Layout]] = []
+
+        def compute() -> list[Any]:
+            self._compute(plan, wave.runs, own := dict(tensors))
+            keys[:] = [key for key in own if key[0] in wave.results and key not in tensors]
+            return [own[key] for key in keys]
+
+        results = tf.function(compute, jit_compile=True, autograph=False)()
+        for key, made in zip(keys, results, strict=True):
+            tensors[key] = _described(*key, made)
 
     def _get(self, plan: LayoutPlan, tensors: Tensors, value: Value, layout: Layout) -> Any:
         if (value, layout) not in tensors:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,6 +35,8 @@ class SplitFunction:
         self.batch: Batch | None = None
         self.partition: Partition | None = None
         self.counters: Any = None
+        # Whether to try XLA between the exchanges, and whether the whole step has been seen to fit.
+        self.may_compile = self.fits_whole = False
         self._split: Any = None
         self._partitions: dict[Reach, Partition] = {}
         if streams := noise.count_streams(self.graph):
@@ -91,6 +93,8 @@ class SplitFunction:
             logs.say_once(f"{what} runs whole in every task, since it {error}")
             return WHOLE
         assert self.partition
+        if self.may_compile and not self.partition.compiles:
+            logs.say_once(f"{what} is split without XLA, which cannot compile its parts")
         for scope, kind in list(self.partition.unsplit_scopes().items())[:_MAX_NAMED]:
             logs.say_once(
                 f"{scope} runs on the whole batch in every task: its {kind} needs all rows"
@@ -108,7 +112,9 @@ class SplitFunction:
             try:
                 tried, given = (self, inputs) if rows == all_rows or not retrace else retrace(rows)
                 tried.find_batch(given, is_split=self.batch.is_split)
-                made = self_check.checked_partition(tried.partition_for, given, tried.counters)
+                made = self_check.checked_partition(
+                    tried.partition_for, given, tried.counters, may_compile=self.may_compile
+                )
             except tf.errors.ResourceExhaustedError:
                 if rows <= 2 or not retrace:
                     raise NotSplittableError("is too large to be checked on one device") from None
@@ -118,6 +124,7 @@ class SplitFunction:
                     f"cannot be checked on {rows} rows, and more do not fit in memory"
                 ) from None
             else:
+                self.fits_whole = rows == all_rows
                 return made.reach
 
     def adopt(self, reach: int) -> None:
@@ -140,12 +147,37 @@ class SplitFunction:
 
     def call_split(self, inputs: Sequence[Any], member: Communicator) -> Any:
         """All members must make the same calls."""
+        assert self.batch
+        given = list(inputs)
+        if self.batch.is_split:
+            share = self.even_share(inputs, member.rank, member.size)
+            for each in self.batch.inputs:
+                given[each.index] = share.take(given[each.index], 0, 1, may_broadcast=False)
+        return self.call_on_share(given, self.rows_of(inputs), member)
+
+    def call_on_share(self, inputs: Sequence[Any], rows: int, member: Communicator) -> Any:
+        """The same. Of a batch that `is_split`, it takes only this member's part of the `rows`."""
         self.build(member)
-        return tf_functions.pack_outputs(self.function, tf_functions.call_flat(self._split, inputs))
+        flat = tf_functions.call_flat(self._split, [*inputs, _as_tensor(rows)])
+        return tf_functions.pack_outputs(self.function, flat)
 
     def build(self, member: Communicator) -> None:
-        if self._split is None:
-            self._split = self.traced(functools.partial(self._on_even_shares, member))
+        batch = self.batch
+        if self._split is not None or not batch:
+            return
+        known = batch.inputs[0].shape[0]
+        count = known and Share.even(known, member.rank, member.size).count
+
+        def on_share(given: Sequence[Any]) -> list[Any]:
+            *inputs, rows = given
+            for each in batch.inputs if batch.is_split else ():
+                inputs[each.index] = [inputs[each.index]]
+            share = Share.even(known or rows, member.rank, member.size)
+            return self.emit_split(inputs, LocalShares([share], member.sum))
+
+        values = [*self.graph.inputs, Value(tf.int32, tf.TensorShape([]))]
+        shapes = {each: [count, *each.shape[1:]] for each in batch.inputs if batch.is_split}
+        self._split = self.traced(on_share, values, shapes)
 
     @functools.cached_property
     def _whole(self) -> Any:
@@ -156,27 +188,33 @@ class SplitFunction:
         first = inputs[self.batch.inputs[0].index]
         return Share.even(first.shape[0] or tf.shape(first)[0], rank, size)
 
-    def _on_even_shares(self, member: Communicator, inputs: Sequence[Any]) -> list[Any]:
-        assert self.batch
-        share, given = self.even_share(inputs, member.rank, member.size), list(inputs)
-        for each in self.batch.inputs if self.batch.is_split else ():
-            given[each.index] = [share.take(given[each.index], 0, 1, may_broadcast=False)]
-        return self.emit_split(given, LocalShares([share], member.sum))
-
     def traced(
-        self, build: Callable[[Sequence[Any]], Any], values: Sequence[Value] | None = None
+        self,
+        build: Callable[[Sequence[Any]], Any],
+        values: Sequence[Value] | None = None,
+        shapes: Mapping[Value, Any] = {},
     ) -> Any:
-        """A concrete function of these values, or else of the graph's inputs."""
+        """A concrete function of these values, or else of the graph's inputs.
+
+        `shapes` replace the values' own.
+        """
         values = self.graph.inputs if values is None else values
 
         def function(*inputs: Any) -> Any:
             for value, tensor in zip(values, inputs, strict=True):
-                tf_functions.copy_handle_data(value.tensor, tensor)
+                if value.dtype in (tf.resource, tf.variant):
+                    tf_functions.copy_handle_data(value.tensor, tensor)
             return build(inputs)
 
-        specs = [
-            tf.TensorSpec(each.shape if each.node else each.tensor.shape, each.dtype)
-            for each in values
-        ]
+        def shape_of(value: Value) -> Any:
+            return value.shape if value.node or value.tensor is None else value.tensor.shape
+
+        specs = [tf.TensorSpec(shapes.get(each, shape_of(each)), each.dtype) for each in values]
         with tf_functions.with_one_traceback():
             return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+@functools.lru_cache(16)
+def _as_tensor(rows: int) -> Any:
+    with tf.device("CPU:0"):
+        return tf.constant(rows)

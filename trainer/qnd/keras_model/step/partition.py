@@ -28,6 +28,8 @@ class Reach(enum.IntFlag):
     LOOPS = 1
     # Taking a first dimension that only a run knows, as after a ragged tensor, to be the rows.
     GUESSES = 2
+    # Compiling all between two exchanges, for a step that was traced for XLA.
+    XLA = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,33 +53,16 @@ class Partition:
                 raise NotSplittableError(f"draws from {node.type} in {scope_of(node)}")
         self.graph, self.batch, self.reach = graph, batch, reach
         self.guessed: list[Value] = []
-        self.plan = self._propagate()
+        self.plan = plan_for(graph, batch, reach)
         while Reach.GUESSES in reach and (new := self.plan.wanted - {*self.guessed}):
             self.guessed += sorted(new, key=lambda each: each.digest)
-            self.plan = self._propagate()
+            self.plan = plan_for(graph, batch, reach, self.guessed)
         if not any(propagation.is_worth_splitting(each) for each in self.plan.placements):
             raise NotSplittableError("has no costly operation that takes the batch by rows")
         self.steps = self.schedule(graph.outputs, with_effects=True)
-
-    def _propagate(self) -> LayoutPlan:
-        batch = self.batch
-        rows = batch.inputs[0].shape[0] or sizes.ROWS
-
-        def facts(value: Value) -> Facts:
-            dims, has_rows = shapes.dims_of(value), value in batch.inputs
-            return Facts(
-                dims=(rows, *dims[1:]) if dims and has_rows else dims,
-                elements=shapes.own_elements(value),
-                layout=ROWS if has_rows and batch.is_split else None,
-                hint=ROWS if has_rows and not batch.is_split else None,
-                is_from_rows=has_rows or value in batch.others or value in batch.late,
-                is_early=not (has_rows and batch.is_split) and value not in batch.late,
-            )
-
-        premises = Premises(
-            rows=rows, assumed={*self.guessed}, splits_loops=Reach.LOOPS in self.reach
-        )
-        return propagation.propagate(self.graph, list(map(facts, self.graph.inputs)), premises)
+        self.compiles = Reach.XLA in reach
+        if self.compiles and not _suits_xla(self.steps):
+            raise NotSplittableError("exchanges in the midst of a loop, or around a TensorList")
 
     def schedule(self, targets: Sequence[Value], *, with_effects: bool) -> Schedule:
         wanted = [(each, None) for each in targets]
@@ -104,7 +89,8 @@ class Partition:
         )
 
         def split() -> list[Any]:
-            emitter.emit(self.plan, self.steps.waves, tensors := self.tensors(given))
+            tensors = self.tensors(given)
+            emitter.emit(self.plan, self.steps.waves, tensors, compiles=self.compiles)
             return [tensors[each, None] for each in self.graph.outputs]
 
         if not self.guessed:
@@ -122,6 +108,32 @@ class Partition:
                 backward.update(node.nested())
         nodes = (each for each in self.plan.unsplit[::-1] if each not in backward)
         return dict(reversed({scope_of(each): each.op.type for each in nodes}.items()))
+
+
+def plan_for(
+    graph: Graph, batch: Batch, reach: Reach, guessed: Collection[Value] = ()
+) -> LayoutPlan:
+    rows = batch.inputs[0].shape[0] or sizes.ROWS
+
+    def facts(value: Value) -> Facts:
+        dims, has_rows = shapes.dims_of(value), value in batch.inputs
+        return Facts(
+            dims=(rows, *dims[1:]) if dims and has_rows else dims,
+            elements=shapes.own_elements(value),
+            layout=ROWS if has_rows and batch.is_split else None,
+            hint=ROWS if has_rows and not batch.is_split else None,
+            is_from_rows=has_rows or value in batch.others or value in batch.late,
+            is_early=not (has_rows and batch.is_split) and value not in batch.late,
+        )
+
+    premises = Premises(rows=rows, assumed={*guessed}, splits_loops=Reach.LOOPS in reach)
+    return propagation.propagate(graph, list(map(facts, graph.inputs)), premises)
+
+
+def _suits_xla(steps: Schedule) -> bool:
+    """XLA cannot compile an exchange, and no TensorList can leave what it has compiled."""
+    results = (value for each in steps.waves for value in each.results)
+    return not (steps.exchanges_in_loops() or any(each.dtype == tf.variant for each in results))
 
 
 def scope_of(node: Node) -> str:

@@ -29,6 +29,8 @@ class Wave:
     number: int
     exchanged: Sequence[Value]
     runs: Sequence[Run]
+    # Of the values that its runs make, those that are wanted afterwards.
+    results: Collection[Value]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Schedule:
 
     def exchanged(self) -> list[Value]:
         return [value for each in self.waves for value in each.exchanged]
+
+    def exchanges_in_loops(self) -> bool:
+        bodies = (body for run in self.all_runs() for body in run.bodies)
+        return any(each.exchanged() or each.exchanges_in_loops() for each in bodies)
 
 
 def schedule(
@@ -55,6 +61,7 @@ def schedule(
     demand = _Demand(plan, with_effects, given)
     for value, layout in targets:
         demand.ask(value, layout)
+    wanted = set(demand.layouts)
     runs = {node: demand.runs_of(node) for node in reversed(plan.graph.nodes)}
     exchanged = {
         value
@@ -63,7 +70,7 @@ def schedule(
     }
     if any(plan.facts[each].is_list for each in exchanged):
         raise NotSplittableError("needs a whole TensorList of which each task has a share")
-    return Schedule(plan, _in_waves(plan, runs, exchanged, demand, late))
+    return Schedule(plan, _in_waves(plan, runs, exchanged, demand, late, wanted))
 
 
 def _in_waves(
@@ -72,6 +79,7 @@ def _in_waves(
     exchanged: Collection[Value],
     demand: "_Demand",
     late: Collection[Value],
+    wanted: Collection[Value],
 ) -> list[Wave]:
     """Each node runs, and each value is exchanged, in the first wave in which it can."""
     waves: dict[Node, int] = {}
@@ -92,7 +100,11 @@ def _in_waves(
     sent: dict[int, list[Value]] = defaultdict(list)
     for value in sorted(exchanged, key=lambda x: (x.node.depth if x.node else 0, x.digest)):
         sent[made_in(value) + 1].append(value)
-    return [Wave(n, sent[n], by_wave[n]) for n in sorted({*sent, *by_wave})]
+    results: dict[int, set[Value]] = defaultdict(set)
+    passed = (x for node in waves if runs[node] for x in node.inputs if made_in(x) < waves[node])
+    for value in (*wanted, *exchanged, *passed):
+        results[made_in(value)].add(value)
+    return [Wave(n, sent[n], by_wave[n], results[n]) for n in sorted({*sent, *by_wave})]
 
 
 class _Demand:

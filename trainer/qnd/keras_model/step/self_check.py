@@ -31,25 +31,31 @@ class MismatchError(NotSplittableError):
 
 
 def checked_partition(
-    partition_for: Callable[[Reach], Partition], inputs: Sequence[Any], counters: Any
+    partition_for: Callable[[Reach], Partition],
+    inputs: Sequence[Any],
+    counters: Any,
+    *,
+    may_compile: bool,
 ) -> Partition:
     """The one that reaches furthest and gives the whole's results on these whole `inputs`."""
-    failures: list[NotSplittableError] = []
+    failures: dict[Reach, NotSplittableError] = {}
     tried: list[Any] = []
-    for reach in _ATTEMPTS:
+    ways = (Reach.XLA, Reach(0)) if may_compile else (Reach(0),)
+    for reach in (each | way for each in _ATTEMPTS for way in ways):
         try:
             made = partition_for(reach)
-            if (key := {*made.plan.placements}) not in tried:
+            if (key := ({*made.plan.placements}, made.compiles)) not in tried:
                 tried.append(key)
                 check(made, inputs, counters)
                 return made
         except NotSplittableError as error:
-            failures.append(error)
+            failures[reach] = error
         except tf.errors.ResourceExhaustedError:
             raise
         except Exception as error:  # What nobody foresaw must end slow and right.
-            failures.append(MismatchError(f"fails when it is split ({gist(error)})"))
-    raise next((each for each in failures if isinstance(each, MismatchError)), failures[0])
+            failures[reach] = MismatchError(f"fails when it is split ({gist(error)})")
+    causes = [error for reach, error in failures.items() if Reach.XLA not in reach]
+    raise next((each for each in causes if isinstance(each, MismatchError)), causes[0])
 
 
 def bytes_needed(partition_for: Callable[[Reach], Partition], rows: int) -> float:
@@ -86,7 +92,7 @@ def check(made: Partition, inputs: Sequence[Any], counters: Any) -> None:
             ]
         steps, found = made.schedule(compared, with_effects=False), made.tensors(tensors)
         Emitter(LocalShares(shares), counters, with_effects=False).emit(
-            made.plan, steps.waves, found
+            made.plan, steps.waves, found, compiles=made.compiles
         )
         return [found[each, None] for each in compared]
 

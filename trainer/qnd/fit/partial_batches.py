@@ -1,0 +1,133 @@
+"""`fit`'s input, where a task may hold only its own rows of a batch."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qnd.adapter import tf_datasets, tf_functions, tf_pipelines
+from qnd.fit import checksums
+from qnd.fit.own_rows import Rewriter, Rewritten
+from qnd.keras_model.step.propagation import can_exchange
+from qnd.keras_model.step.shards import Share
+
+_KEY = "qnd_partial"
+
+
+class PartialDataset:
+    """What Keras iterates over in place of the script's dataset."""
+
+    def __init__(self, original: Any, rewritten: Rewritten, wants_all: Any, root: str) -> None:
+        self.element_spec = original.element_spec
+        self._dataset = tf_pipelines.standing_for(rewritten.dataset, original)
+        self._wants_all, self._has_all = wants_all, True
+        self._rewritten, self._root = rewritten, re.escape(root)
+
+    def __iter__(self) -> "PartialIterator":
+        return PartialIterator(self, iter(self._dataset))
+
+    def decode_ahead(self, *, all_rows: bool) -> None:
+        """For the batches that it has not read yet."""
+        if all_rows != self._has_all:
+            self._has_all = all_rows
+            self._wants_all.assign(all_rows)
+
+    def _traced(self, function: Any) -> Any:
+        specs = self._dataset.element_spec[0]
+        with tf.device("CPU:0"):
+            traced = tf.function(lambda *x: function(x), autograph=False).get_concrete_function(
+                *specs
+            )
+        return functools.partial(tf_functions.call_flat, traced)
+
+    @functools.cached_property
+    def whole(self) -> Any:
+        """These three are functions of a batch's sources."""
+        return self._traced(self._rewritten.whole)
+
+    @functools.cached_property
+    def first_row(self) -> Any:
+        return self._traced(lambda sources: self._rewritten.decode([x[:1] for x in sources]))
+
+    @functools.cached_property
+    def portable(self) -> Any:
+        def portable(x: Any) -> Any:
+            return tf.strings.regex_replace(x, f"^{self._root}", "") if x.dtype == tf.string else x
+
+        return self._traced(lambda sources: list(map(portable, sources)))
+
+
+def partial_dataset(dataset: Any, rank: int, size: int, root: str) -> PartialDataset | None:
+    """`root` is the task's working directory, by which its files' names differ from others'."""
+    if _KEY not in vars(dataset):
+        vars(dataset)[_KEY] = None
+        # What nobody foresaw must end slow and right.
+        with suppress(Exception), tf.device("CPU:0"):
+            wants_all = tf.Variable(True, trainable=False)
+            can_gather = all(map(can_exchange, tf.nest.flatten(dataset.element_spec)))
+            if rewritten := can_gather and Rewriter(rank, size, wants_all).rewrite(dataset):
+                vars(dataset)[_KEY] = PartialDataset(dataset, rewritten, wants_all, root)
+    return vars(dataset)[_KEY]  # type: ignore[no-any-return]
+
+
+class PartialBatch:
+    def __init__(self, dataset: PartialDataset, sources: Sequence[Any], own: Sequence[Any]) -> None:
+        self._dataset, self._sources = dataset, sources
+        # Its flat tensors, with the task's own rows or with all.
+        self.own, self.rows = own, int(sources[0].shape[0])
+        self.has_all = own[0].shape[0] == self.rows
+
+    def decode_ahead(self, *, all_rows: bool) -> None:
+        self._dataset.decode_ahead(all_rows=all_rows)
+
+    @functools.cached_property
+    def whole(self) -> Any:
+        flat = self.own if self.has_all else self._dataset.whole(self._sources)
+        return tf.nest.pack_sequence_as(self._dataset.element_spec, list(flat))
+
+    def checksum_of_sources(self) -> int:
+        return checksums.of_tensors(self._dataset.portable(self._sources))
+
+    def checksum_of_a_row(self) -> int:
+        return checksums.of_tensors(self._dataset.first_row(self._sources))
+
+    def is_right(self, share: Share) -> bool:
+        """Whether the task's rows are those that it would have cut from the whole."""
+        wanted = (x[share.first : share.first + share.count] for x in tf.nest.flatten(self.whole))
+        return all(
+            a.shape == b.shape and np.allclose(np.float64(a), np.float64(b), equal_nan=True)
+            for a, b in zip(self.own, wanted, strict=True)
+        )
+
+
+class PartialIterator:
+    """Gives whole batches to whoever does not ask for its `batches`."""
+
+    def __init__(self, dataset: PartialDataset, elements: Any) -> None:
+        self.element_spec = dataset.element_spec
+        self.batches: Iterator[PartialBatch] = map(lambda x: PartialBatch(dataset, *x), elements)  # noqa: C417
+
+    def __next__(self) -> Any:
+        return next(self.batches).whole
+
+    def __iter__(self) -> Any:
+        return self._real
+
+    @functools.cached_property
+    def _real(self) -> Any:
+        """Keras traces for one of TensorFlow's own iterators."""
+        batches = self.batches
+        return tf_datasets.iterator_over(lambda: (x.whole for x in batches), self.element_spec)
+
+
+def whole_of(batch: Any) -> Any:
+    return batch.whole if isinstance(batch, PartialBatch) else batch
+
+
+def batches_of(iterator: Any) -> Any:
+    """As cheaply as they can be had, and so perhaps partial."""
+    return iterator.batches if isinstance(iterator, PartialIterator) else iterator
