@@ -12,10 +12,10 @@ from keras.src.backend.common import global_state
 
 from fit_cases.registry import all_cases
 
-exchanges = []
+exchanges, own_rows = [], []
 if is_a_task := "QND_IS_LEADER" in os.environ:
     from qnd.distributed import all_reduce, meeting
-    from qnd.fit.calls import shared
+    from qnd.fit.calls import shared, splitter
 
     # Or a last, smaller batch of these small models would never be worth splitting.
     shared.MULTIPLICATIONS_TO_SPLIT = 0
@@ -23,6 +23,8 @@ if is_a_task := "QND_IS_LEADER" in os.environ:
     meeting.Arbiter.__init__.__defaults__ = (60,)
     try_to_sum = all_reduce._try_to_sum
     all_reduce._try_to_sum = lambda *given: exchanges.append(1) or try_to_sum(*given)
+    again = splitter.Splitter.call_again
+    splitter.Splitter.call_again = lambda *given: own_rows.extend(given[4:]) or again(*given)
 
 for name in sys.argv[1:]:
     print("trying", name, flush=True)
@@ -33,6 +35,7 @@ for name in sys.argv[1:]:
         # These models are too small to gain by that.
         shared.MIN_MULTIPLICATIONS = 0 if case.shares_calls else math.inf
     exchanges.clear()
+    own_rows.clear()
     returned = case.function()
     results = [
         dict(getattr(history, "history", history))
@@ -40,4 +43,5 @@ for name in sys.argv[1:]:
         for model, history in ([returned] if isinstance(returned, tuple) else returned)
     ]
     print("exchanges", len(exchanges), flush=True)
+    print("steps on own rows", len(own_rows), flush=True)
     Path(f"{name}.json").write_text(json.dumps(results, default=lambda x: np.asarray(x).tolist()))

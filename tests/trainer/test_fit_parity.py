@@ -117,9 +117,11 @@ def test_fit_gives_what_it_gives_under_plain_python(outcome, name, count):
                 err_msg=f"{key} of fit {number}",
             )
     assert not re.findall("qnd: warning:.*", found.log), found.log
-    said = re.findall("qnd: .*(?:whole|sends its batches).*", found.log)
+    said = re.findall("qnd: .*(?:whole|sends its batches|without XLA).*", found.log)
     wanted = CASES[name].whole if count > 1 else []
     assert len(said) == len(wanted), found.log
     assert all(part in line for part, line in zip(wanted, said, strict=True)), found.log
     is_split = count > 1 and not any("runs whole" in line for line in said)
     assert ("exchanges 0\n" not in found.log) == is_split, found.log
+    has_own_rows = count > 1 and CASES[name].has_own_rows
+    assert ("steps on own rows 0\n" not in found.log) == has_own_rows, found.log

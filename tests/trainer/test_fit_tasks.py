@@ -6,9 +6,11 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 from fitting import RESUME, start_fit, succeed
+from training import progress_lines
 
 PRELUDE = """
 import json, os, time
@@ -198,6 +200,69 @@ def test_what_cannot_be_shared_fails_at_once_by_name(start, body, message):
     assert [task.wait(60) for task in job.values()] in ([1, 1], [1, 75]), job["master-0"].log
     assert message in job["master-0"].result.error
     assert "Traceback" not in job["master-0"].log
+
+
+def test_a_bad_row_of_one_task_is_an_error_in_all_and_other_files_end_the_job(start):
+    job = start(
+        """
+        def read(name):
+            row = tf.reshape(tf.io.decode_raw(tf.io.read_file(name), tf.float32), [3])
+            return row, row[:1]
+        def fit(content_of):
+            for number in range(400):
+                open(f"{number}.bin", "wb").write(content_of(number))
+            names = tf.data.Dataset.from_tensor_slices([f"{n}.bin" for n in range(400)])
+            model.fit(names.map(read).batch(4), verbose=0, shuffle=False)
+        model = build()
+        try:
+            fit(lambda number: b"short" if number == 399 else x[0].tobytes())
+        except tf.errors.InvalidArgumentError as error:
+            print("caught at step", int(model.optimizer.iterations), "DecodeRaw" in error.message)
+        fit(lambda number: x[int(leads and number > 200)].tobytes())
+        """
+    )
+
+    assert job["master-0"].wait() == 1, job["master-0"].log
+    assert "caught at step 99 True" in job["master-0"].log
+    assert "worker-0 has decoded another row than master-0" in job["master-0"].result.error
+
+
+GAINS_NOTHING = """
+import signal
+keras.utils.set_random_seed(1)
+if "QND_OUTPUT_DIR" in os.environ:
+    from qnd.fit.calls import trial
+    # The verdict must not depend on how busy this machine is.
+    trial.CallTimer.seconds = lambda _, is_split: 0.002 if is_split else 0.001
+x = np.random.normal(size=[902, 3]).astype("float32")
+model = keras.Sequential([keras.layers.Dense(4), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+model.compile("sgd", "mse", steps_per_execution=int(os.environ["EACH"]))
+def strike(epoch, _):
+    if epoch == 1 and not leads and "SIGNAL" in os.environ:
+        os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
+stop = keras.callbacks.LambdaCallback(on_epoch_begin=strike)
+options = dict(batch_size=4, epochs=3, validation_split=0.1, callbacks=[stop], verbose=0)
+history = model.fit(x, np.tanh(x[:, :1]), **options).history
+np.save("result", np.concatenate([*map(np.ravel, model.get_weights()), *history.values()]))
+"""
+
+
+@pytest.mark.parametrize(("each", "signal"), [(3, "SIGKILL"), (1, "SIGTERM")])
+@pytest.mark.thorough(after=1)
+def test_a_model_too_small_to_gain_is_split_no_further(start, tasks, tmp_path, each, signal):
+    env = {"QND_ALWAYS_SPLIT": "0", "EACH": str(each)}
+    stopped = start(GAINS_NOTHING, env=env | {"SIGNAL": signal}, name="stopped-")["master-0"]
+    plain = tasks.start("plain", script=tmp_path / "train.py", env=env | {"QND_IS_LEADER": "1"})
+    assert stopped.wait() == 75, stopped.log
+
+    master = succeed(start(GAINS_NOTHING, env=env))
+
+    assert plain.wait() == 0, plain.log
+    found, expected = (np.load(tmp_path / x / "result.npy") for x in ("output/files", "plain"))
+    np.testing.assert_allclose(found, expected, rtol=2e-5, atol=2e-5)
+    assert [each.log.count("Fewer workers would do") for each in (stopped, master)] == [1, 1]
+    last = progress_lines(master.log)[-1]
+    assert (last.tasks_needed, last.resumed_from >= 200) == (1, True)
 
 
 def test_a_job_with_a_ps_is_refused(start):

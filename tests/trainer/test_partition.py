@@ -262,6 +262,27 @@ def test_a_wrong_rule_ends_slow_and_right(monkeypatch, capsys, compute, finding)
     assert finding in said.out + said.err
 
 
+def test_all_between_two_exchanges_is_one_call_of_xla_with_only_the_shares_noise():
+    model = keras.Sequential([keras.Input([4]), layers.Dense(4), layers.Dropout(0.5)])
+    model.compile("sgd", "mse")
+    batch = tf.ones([6, 4]), tf.ones([6, 4])
+    model.optimizer.build(model.trainable_weights)
+    step = tf.function(model.train_step, jit_compile=True).get_concrete_function(batch)
+    split, inputs = SplitFunction(step), [*batch, *step.captured_inputs]
+    split.find_batch(inputs)
+    split.may_compile = True
+
+    assert split.check(inputs, None, "the step") == ALL | Reach.XLA
+
+    share = LocalShares([split.even_share(inputs, 1, 3)])
+    outside = split.traced(lambda x: split.emit_split(x, share)).graph.get_operations()
+    calls = [each for each in outside if each.type.endswith("PartitionedCall")]
+    assert [each.get_attr("_XlaMustCompile") for each in calls] == [True, True]
+    assert not [each for each in outside if "MatMul" in each.type or "Variable" in each.type]
+    draws = [x for x in split.partition.steps.all_runs() if "RandomUniform" in x.node.type]
+    assert [each.placement.outputs for each in draws] == [[Split(0)]]
+
+
 def test_python_in_the_forward_pass_is_not_called_by_the_self_check(capsys):
     calls = []
 

@@ -74,16 +74,42 @@ def a_generator():
         assert np.array_equal(next(batches)[0], X[6:12])
 
 
-@case()
+def fit_images(folder):
+    for number, (row, kind) in enumerate(zip(X, CLASSES, strict=True)):
+        Path(folder, str(kind)).mkdir(parents=True, exist_ok=True)
+        keras.utils.save_img(f"{folder}/{kind}/{number}.png", np.tile(row, [2, 2, 1]))
+    images = keras.utils.image_dataset_from_directory(folder, image_size=(2, 2), batch_size=8)
+    next(iter(images))  # As for a plot.
+    model = keras.Sequential([layers.RandomFlip(), layers.Flatten(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return fit(model, images.map(lambda x, y: (x / 255, y)), validation_data=images, epochs=3)
+
+
+@case(has_own_rows=True)
 def images_from_a_directory():
+    return fit_images(os.path.abspath("images"))
+
+
+@case(is_thorough=True)
+def images_whose_names_differ_among_the_tasks():
     with tempfile.TemporaryDirectory() as folder:
-        for number, (row, kind) in enumerate(zip(X, CLASSES, strict=True)):
-            Path(folder, str(kind)).mkdir(exist_ok=True)
-            keras.utils.save_img(f"{folder}/{kind}/{number}.png", np.tile(row, [2, 2, 1]))
-        images = keras.utils.image_dataset_from_directory(folder, image_size=(2, 2), batch_size=8)
-        model = keras.Sequential([layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(1)])
-        model.compile("sgd", "mse")
-        return fit(model, images)
+        return fit_images(folder)
+
+
+@case(has_own_rows=True, is_thorough=True)
+def records_that_are_parsed_before_a_shuffle():
+    with tf.io.TFRecordWriter("rows.tfrecord") as file:
+        for row in np.hstack([X, Y]):
+            file.write(row.tobytes())
+
+    def parse(record):
+        row = tf.reshape(tf.io.decode_raw(record, tf.float32), [4])
+        return row[:3], row[3:]
+
+    rows = tf.data.TFRecordDataset("rows.tfrecord").map(parse).shuffle(10).batch(8)
+    model = dense(layers.BatchNormalization(), steps_per_execution=2)
+    yield fit(model, rows, epochs=3)
+    yield fit(model, rows.repeat(), steps_per_epoch=6)
 
 
 @case()

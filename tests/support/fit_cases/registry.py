@@ -16,6 +16,8 @@ class Case:
     whole: Sequence[str] = ()
     # Whether it makes calls outside `fit` that must be split.
     shares_calls: bool = False
+    # Whether each task must decode only its own rows.
+    has_own_rows: bool = False
     is_thorough: bool = False
 
 

@@ -239,6 +239,15 @@ def dataset_with_a_cache():
 
 
 @kind
+def dataset_that_decodes():
+    def decode(row, y):
+        return tf.reshape(tf.io.decode_raw(row, tf.float32), [3]), y
+
+    encoded = tf.data.Dataset.from_tensor_slices(([each.tobytes() for each in X], Y))
+    return fit(dense(), encoded.map(decode).shuffle(28).batch(8), stop=6)
+
+
+@kind
 def dataset_that_repeats():
     return fit(dense(), rows().shuffle(28).shuffle(5).repeat(2).batch(14))
 

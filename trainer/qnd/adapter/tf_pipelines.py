@@ -44,7 +44,7 @@ def passing_on(dataset: Any) -> Stage | None:
     if _is(dataset, "_OptionsDataset", "_AssertCardinalityDataset"):
         return lambda other: other
     if _is(dataset, "_PrefetchDataset"):
-        return lambda other: other.prefetch(dataset._buffer_size)
+        return lambda other: other.prefetch(int(dataset._buffer_size))
     for name in ("repeat", "take", "skip"):
         if _is(dataset, f"_{name.title()}Dataset"):
             return lambda other: getattr(other, name)(dataset._count)

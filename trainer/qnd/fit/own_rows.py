@@ -117,12 +117,11 @@ class Rewriter:
 
             def split() -> Any:
                 Emitter(LocalShares([share]), None).emit(plan, steps.waves, tensors)
-                return [tensors[each, ROWS][0] for each in loaded.outputs]
+                return [0, *(tensors[each, ROWS][0] for each in loaded.outputs)]
 
             is_all = tf.equal(tf.shape(rows[0])[0], share.rows)
-            return sources, tuple(
-                tf.cond(is_all, lambda: _called(function, rows), split, strict=True)
-            )
+            _, *made = tf.cond(is_all, lambda: [0, *_called(function, rows)], split)
+            return sources, tuple(made)
 
         return Rewritten(
             inner.dataset.map(unconverted(on_own)),

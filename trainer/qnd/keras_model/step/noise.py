@@ -32,9 +32,9 @@ def can_skip(node: Node, algorithm: int | None) -> bool:
     """Whether it takes a fixed count of Philox's words for each number, as its kernel does."""
     is_fixed = not (is_shuffle(node) or "Truncated" in node.op.type)
     is_compiled = node.type != DRAW and (node.in_compiled_step or node.in_compiled_call)
-    # XLA has a stream of its own, and packs only single precision into it as the kernels do.
-    is_packed = not is_compiled or node.outputs[0].dtype == tf.float32
-    return is_fixed and is_packed and algorithm in (None, _PHILOX, _AUTO_SELECT)
+    # XLA has a stream of its own, and takes only these numbers from it in the kernels' order.
+    is_plain = node.type == STATELESS["RandomUniform"] and node.outputs[0].dtype == tf.float32
+    return is_fixed and (is_plain or not is_compiled) and algorithm in (None, _PHILOX, _AUTO_SELECT)
 
 
 def reserve(node: Node, given: Any, counters: Any, *, moves_on: bool) -> list[Any]:
