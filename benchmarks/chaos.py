@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 from faults import CLUSTER_MIX, FAULTS, LOCAL_MIX
-from figures import Figures
+from figures import Figures, Target
 from runs import QND, ClusterRun, LocalRun, Run
 from storm import Spec, Storm, fit_job
 from testbed import ROOT, Testbed, run, wait_until
@@ -37,7 +37,6 @@ WORKERS = [("kill host", "worker-1"), ("delete pod", "worker-0")]
 LEADERS = [("kill host", "master-0"), ("delete pod", "master-0")]
 
 Start = Callable[[Spec], ClusterRun]
-Target = tuple[str, float, str, float]
 
 
 def _settle(job: ClusterRun, since: float) -> None:

@@ -16,6 +16,13 @@ from qnd_api.progress import ProgressLine, parse_line
 
 
 @dataclass(frozen=True)
+class Host:
+    address: str
+    # What runs a command there.
+    prefix: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Chief:
     # Its lines, each with the time at which it came.
     log: list[tuple[float, str]]
@@ -37,13 +44,15 @@ def started_job(
     first_core: int | None = None,
     env: Mapping[str, str] = {},
     log: IO[str] | int = subprocess.PIPE,
+    hosts: Sequence[Host] = (),
 ) -> Iterator[list[subprocess.Popen[str]]]:
     """`roles` are the tasks beside the chief. With `first_core`, each has one core of its own."""
     tasks = [(role, roles[:at].count(role)) for at, role in enumerate(roles)]
     tasks.insert(0, ("chief", 0))
     cluster: dict[str, list[str]] = {}
-    for role, _ in tasks:
-        cluster.setdefault(role, []).append(f"127.0.0.1:{_free_port()}")
+    hosts = hosts[: len(tasks)] or [Host("127.0.0.1")] * len(tasks)
+    for (role, _), host in zip(tasks, hosts, strict=True):
+        cluster.setdefault(role, []).append(f"{host.address}:{_free_port()}")
     cores = [] if first_core is None else sorted(os.sched_getaffinity(0))[first_core:]
     with contextlib.ExitStack() as stack:
         folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
@@ -51,8 +60,9 @@ def started_job(
         processes = []
         for number, (role, index) in enumerate(tasks):
             config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
+            pinning = ["taskset", "-c", str(cores[number])] if cores else []
             process = subprocess.Popen(
-                [*(["taskset", "-c", str(cores[number])] if cores else []), *command],
+                [*hosts[number].prefix, *pinning, *command],
                 cwd=folder,
                 env=env | ({variables.TF_CONFIG: config} if roles else {}),
                 stdout=subprocess.DEVNULL if number else log,
@@ -72,8 +82,11 @@ def run_job(
     folder: str | None = None,
     first_core: int | None = None,
     waits_for_all: bool = False,
+    hosts: Sequence[Host] = (),
 ) -> Chief:
-    with started_job(command, roles, folder=folder, first_core=first_core) as processes:
+    with started_job(
+        command, roles, folder=folder, first_core=first_core, hosts=hosts
+    ) as processes:
         log = [(time.monotonic(), line) for line in processes[0].stdout or ()]
         peaks = []
         for process in processes if waits_for_all else processes[:1]:

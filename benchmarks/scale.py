@@ -1,67 +1,20 @@
-"""What a second task gains, and what large tables and large models cost, each beside its peer."""
+"""What large tables and large models cost, each beside its peer."""
 
 import argparse
 import functools
 import itertools
 import os
-import re
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from figures import Figures
+from figures import Figures, Target
 from processes import run_job
 
 PROGRAMS = Path(__file__).parent / "programs"
-Target = tuple[str, float, str, float]
-
-# The batch of one task, and the steps of an epoch.
-FITS = {"cnn": (64, 50), "dense": (256, 8), "lstm": (64, 50), "text": (64, 50)}
 SHAPES = {"ps": ["ps", "worker"], "all-reduce": ["worker"]}
-
-
-def fit_rate(kind: str, tasks: int, first_core: int = 0, python: str = sys.executable) -> float:
-    """Examples a second, with a core for each task. No tasks means plain `python`."""
-    batch, steps = FITS[kind]
-    script = [str(PROGRAMS / "timed_fit.py"), kind, str(batch * max(tasks, 1)), str(steps)]
-    command = [python, *(["-m", "qnd.fit"] if tasks else []), *script]
-    log = run_job(command, ["worker"] * (tasks - 1), first_core=first_core).log
-    return float(re.findall(r"(?m)^rate=(.*)", "".join(line for _, line in log))[0])
-
-
-def unconnected_rate(kind: str) -> float:
-    """Of two plain processes at once, which is the most that two tasks could gain here."""
-    with ThreadPoolExecutor() as pool:
-        return sum(pool.map(lambda core: fit_rate(kind, 0, core), range(2)))
-
-
-def fits(figures: Figures) -> list[Target]:
-    ways = {"python": 0, "--fit alone": 1, "--fit on two": 2}
-    targets: list[Target] = []
-    for kind, gain in (("cnn", 1.8), ("dense", 1.7)):
-        figures.race(
-            {f"{kind}: {w}": functools.partial(fit_rate, kind, n) for w, n in ways.items()}
-            | {f"{kind}: two unconnected": functools.partial(unconnected_rate, kind)}
-        )
-        for way, bound in (("--fit on two", gain), ("--fit alone", 0.97)):
-            ratio = figures.ratio(f"{kind}: {way}", f"{kind}: python")
-            targets.append((f"{kind}, {way} over python", ratio, ">=", bound))
-    return targets
-
-
-def sums(figures: Figures) -> list[Target]:
-    """What the model of many workers rests on."""
-    for numbers in (4, 6_000_000):
-        command = [sys.executable, str(PROGRAMS / "timed_sum.py"), str(numbers)]
-
-        def milliseconds(command: list[str] = command) -> float:
-            return float(run_job(command, ["worker"], first_core=0).log[-1][1])
-
-        figures.race({f"ms for a sum of {numbers:,} numbers": milliseconds})
-    return []
 
 
 def table_rate(
@@ -100,7 +53,6 @@ def all_reduce_rate(python: str) -> float:
 def release(figures: Figures, earlier: str) -> list[Target]:
     """Two tasks, beside those of the qnd that the Python `earlier` has."""
     works: dict[str, Callable[[str], float]] = {
-        **{f"--fit, {kind}": functools.partial(fit_rate, kind, 2, 0) for kind in FITS},
         "from_keras, cnn": all_reduce_rate,
         "from_keras, table": functools.partial(table_rate, "adagrad", 10**6, ["worker"]),
     }
@@ -188,7 +140,7 @@ def models(figures: Figures) -> list[Target]:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (fits, sums, tables, huge, models)}
+    parts = {each.__name__: each for each in (tables, huge, models)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--rounds", type=int, default=3)

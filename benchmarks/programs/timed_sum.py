@@ -1,8 +1,8 @@
-"""Prints the milliseconds that the tasks' ring takes for one sum: timed_sum.py NUMBERS."""
+"""Prints the seconds and the CPU seconds of one sum on the tasks' ring: timed_sum.py NUMBERS..."""
 
-import statistics
+import json
 import sys
-import timeit
+import time
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from qnd.distributed import rendezvous
 from qnd.process import allocator
 
 allocator.keep_freed_memory()
-ring = rendezvous.form_ring(find_cluster())
-own = np.ones(int(sys.argv[1]), np.float32)
-print(1000 * statistics.median(timeit.repeat(lambda: ring.sum(own, 0), number=1, repeat=200)))
+ring, found = rendezvous.form_ring(find_cluster()), []
+for numbers in map(int, sys.argv[1:]):
+    own, count = np.ones(numbers, np.float32), 200 if numbers < 10_000 else 5
+    ring.sum(own, 0)
+    began = np.array([time.monotonic(), time.process_time()])
+    for _ in range(count):
+        ring.sum(own, 0)
+    found.append(list(([time.monotonic(), time.process_time()] - began) / count))
+print(json.dumps(found), flush=True)
+ring.sum(np.ones(1), 0)

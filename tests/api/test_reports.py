@@ -12,6 +12,7 @@ LINE = "qnd: step=1200 steps=5000 loss=0.412 examples_per_second=38000"
 @pytest.mark.parametrize(
     ("line", "meaning"),
     [
+        ("qnd: step=3 tasks_needed=1", ProgressLine(step=3, tasks_needed=1)),
         (LINE, ProgressLine(step=1200, steps=5000, loss=0.412, examples_per_second=38000)),
         ("12:00 INFO qnd: step=3 colour=red\r", ProgressLine(step=3)),
         ("qnd: step=3 loss=nan steps=many", ProgressLine(step=3)),

@@ -45,7 +45,7 @@ class LargeEmbeddings:
             logs.say_once(remark)
 
     def are_by_rows(self, *, is_shared: bool) -> bool:
-        """A step that is shared does not run under XLA, even where Keras has traced it for that."""
+        """A shared step with such tables runs without XLA, even if Keras has traced it for that."""
         is_possible = not self._has_strategy and (is_shared or not self._model.jit_compile)
         return is_possible and (self._has_any or self._is_lazy)
 

@@ -15,8 +15,6 @@ from qnd.fit.own_rows import Rewriter, Rewritten
 from qnd.keras_model.step.propagation import can_exchange
 from qnd.keras_model.step.shards import Share
 
-_KEY = "qnd_partial"
-
 
 class PartialDataset:
     """What Keras iterates over in place of the script's dataset."""
@@ -61,17 +59,16 @@ class PartialDataset:
         return self._traced(lambda sources: list(map(portable, sources)))
 
 
+@functools.lru_cache(2)  # For training and validation, which a script may fit on many times.
 def partial_dataset(dataset: Any, rank: int, size: int, root: str) -> PartialDataset | None:
     """`root` is the task's working directory, by which its files' names differ from others'."""
-    if _KEY not in vars(dataset):
-        vars(dataset)[_KEY] = None
-        # What nobody foresaw must end slow and right.
-        with suppress(Exception), tf.device("CPU:0"):
-            wants_all = tf.Variable(True, trainable=False)
-            can_gather = all(map(can_exchange, tf.nest.flatten(dataset.element_spec)))
-            if rewritten := can_gather and Rewriter(rank, size, wants_all).rewrite(dataset):
-                vars(dataset)[_KEY] = PartialDataset(dataset, rewritten, wants_all, root)
-    return vars(dataset)[_KEY]  # type: ignore[no-any-return]
+    # What nobody foresaw must end slow and right.
+    with suppress(Exception), tf.device("CPU:0"):
+        wants_all = tf.Variable(True, trainable=False)
+        can_gather = all(map(can_exchange, tf.nest.flatten(dataset.element_spec)))
+        if rewritten := can_gather and Rewriter(rank, size, wants_all).rewrite(dataset):
+            return PartialDataset(dataset, rewritten, wants_all, root)
+    return None
 
 
 class PartialBatch:

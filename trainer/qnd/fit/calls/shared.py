@@ -171,7 +171,8 @@ class SharedFunction:
         if self.trial.is_over:
             return outputs
         group, before = self._group, self._in_sums
-        self._in_sums = group.in_sums()  # It also waits for a GPU to be through.
+        tf.test.experimental.sync_devices()  # A call returns before a GPU is through.
+        self._in_sums = group.in_sums()
         own = timer.seconds(is_split=self.trial.splits), self._in_sums - before
         micros = group.all_gather(SyncPoint.TRIAL, *(round(each * 1e6) for each in own))
         self._in_sums = group.in_sums()
