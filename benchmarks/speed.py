@@ -4,6 +4,8 @@ All contenders stay alive and take turns of an epoch each, so the machine's drif
 """
 
 import argparse
+import functools
+import io
 import json
 import socket
 import sys
@@ -64,7 +66,7 @@ class Contender:
 
 
 class Runner:
-    def __init__(self, links: Sequence[IO[bytes]], log: IO[str]) -> None:
+    def __init__(self, links: Sequence[io.BufferedIOBase], log: IO[str]) -> None:
         self._links, self._log = links, log
 
     def turn(self) -> tuple[float, list[Any]]:
@@ -127,7 +129,7 @@ def race(
             results[name].append(reports[0]["result"])
             for _ in range(WARM_TURNS - 1):
                 runner.turn()
-        figures.race({f"{kind}: {name}": lambda name=name: rate(name) for name in runners})  # type: ignore[misc]
+        figures.race({f"{kind}: {name}": functools.partial(rate, name) for name in runners})
     other = results[PLAIN if PLAIN in results else EARLIER]
     figures.add(f"{kind}: difference in the first result", abs(results[QND][0] / other[0] - 1))
 

@@ -150,3 +150,15 @@ def test_the_job_is_deleted_at_its_ttl_and_is_final_until_then():
     assert not world.settle(99).delete_job
     assert world.settle(1).delete_job
     assert (world.status.phase, world.status.attempt) == ("Succeeded", 1)
+
+
+def test_the_status_says_that_fewer_workers_would_do_for_as_long_as_the_leader_does():
+    world, said = World.running(workers=1), []
+    for step, needed in enumerate([1, None, 1]):
+        world.change("master-0", progress=ProgressLine(step=step, tasks_needed=needed))
+        world.settle()
+        said.append(world.status.progress.tasks_needed)
+    world.exit("master-0", 0, result=Result(step=9))
+    world.settle()
+
+    assert [*said, world.status.progress.tasks_needed] == [1, None, 1, 1]

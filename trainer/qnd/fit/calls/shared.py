@@ -171,7 +171,8 @@ class SharedFunction:
         if self.trial.is_over:
             return outputs
         group, before = self._group, self._in_sums
-        tf.test.experimental.sync_devices()  # A call returns before a GPU is through.
+        with tf.device(group.member.device):  # A call returns before a GPU is through.
+            tf.raw_ops.SyncDevice()
         self._in_sums = group.in_sums()
         own = timer.seconds(is_split=self.trial.splits), self._in_sums - before
         micros = group.all_gather(SyncPoint.TRIAL, *(round(each * 1e6) for each in own))
