@@ -263,6 +263,7 @@ def test_a_model_too_small_to_gain_is_split_no_further(start, tasks, tmp_path, e
     assert [each.log.count("Fewer workers would do") for each in (stopped, master)] == [1, 1]
     last = progress_lines(master.log)[-1]
     assert (last.tasks_needed, last.resumed_from >= 200) == (1, True)
+    assert last.loss == pytest.approx(expected[-4], rel=1e-3)
 
 
 def test_a_job_with_a_ps_is_refused(start):

@@ -64,7 +64,10 @@ def copy_handle_data(source: Any, target: Any) -> None:
 def call_flat(
     function: Any, arguments: Sequence[Any], captured: Sequence[Any] | None = None
 ) -> Any:
-    """Call a concrete function with no look at the arguments, and perhaps on other captures."""
+    """Call a concrete function with no look at the arguments, and perhaps on other captures.
+
+    Its outputs have their structure.
+    """
     captured = function.captured_inputs if captured is None else captured
     return function._inference_function.call_preflattened([*arguments, *captured])
 

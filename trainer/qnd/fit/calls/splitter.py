@@ -121,10 +121,7 @@ class Splitter:
         """A step whose trace is known and settled. With `rows`, the batch is a share of so many."""
         function = shared.function
         inputs = [*batch, *function.captured_inputs]
-
-        def plain() -> Any:
-            return tf_functions.pack_outputs(function, tf_functions.call_flat(function, inputs, ()))
-
+        plain = functools.partial(tf_functions.call_flat, function, batch)
         self._own_loop.use_in(function)
         with self.standing_by():
             if rows is None:
