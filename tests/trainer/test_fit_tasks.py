@@ -227,6 +227,19 @@ def test_a_bad_row_of_one_task_is_an_error_in_all_and_other_files_end_the_job(st
     assert "worker-0 has decoded another row than master-0" in job["master-0"].result.error
 
 
+def test_a_job_that_has_decoded_its_own_rows_ends_in_silence(start):
+    job = start(
+        """
+        def decode(text):
+            return (tf.reshape(tf.io.decode_raw(text, tf.float32), [1]),) * 2
+        texts = tf.data.Dataset.from_tensor_slices([b"aaa?"] * 8)
+        build().fit(texts.map(decode).batch(4), epochs=2)
+        """
+    )
+
+    assert "Exception ignored" not in succeed(job).log + job["worker-0"].log
+
+
 GAINS_NOTHING = """
 import signal
 keras.utils.set_random_seed(1)

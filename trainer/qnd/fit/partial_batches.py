@@ -1,5 +1,6 @@
 """`fit`'s input, where a task may hold only its own rows of a batch."""
 
+import atexit
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -69,6 +70,10 @@ def partial_dataset(dataset: Any, rank: int, size: int, root: str) -> PartialDat
         if rewritten := can_gather and Rewriter(rank, size, wants_all).rewrite(dataset):
             return PartialDataset(dataset, rewritten, wants_all, root)
     return None
+
+
+# TensorFlow's functions must go before its modules do.
+atexit.register(partial_dataset.cache_clear)
 
 
 class PartialBatch:

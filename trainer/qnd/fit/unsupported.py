@@ -1,7 +1,6 @@
 """What a script may ask for that a shared `fit` cannot give."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import tensorflow as tf
 from qnd.adapter import tf_strategies
 from qnd.fit.worker_group import WorkerGroup
 from qnd.keras_model import building
+from qnd.process import main_module
 from qnd.process.errors import UserError
 
 _BACKEND, _LEGACY = "KERAS_BACKEND", "TF_USE_LEGACY_KERAS"
@@ -53,7 +53,7 @@ def watching(group: WorkerGroup) -> Iterator[None]:
         elif event == "import" and arguments[0] == "tf_keras":
             raise UserError(_KERAS_2.format("tf_keras"))
 
-    sys.addaudithook(audit)
+    main_module.add_audit_hook(audit)
 
     def class_for(name: str) -> type | None:
         return _stand_in(name) if group.size > 1 or name.startswith("ParameterServer") else None

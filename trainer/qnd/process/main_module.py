@@ -7,6 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 def run_module(name: str) -> None:
@@ -33,6 +34,12 @@ def keep_for_clean_up() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(sys.modules.values())))
     # Closing a file may need modules that the program has imported.
     sys.modules["__main__"] = sys.modules.pop("__main__")
+
+
+def add_audit_hook(hook: Any) -> None:
+    """It is called no more once Python has emptied its module, whose names it would miss."""
+    scope = hook.__globals__
+    sys.addaudithook(lambda event, arguments: scope["__name__"] and hook(event, arguments))
 
 
 def new_module() -> ModuleType:

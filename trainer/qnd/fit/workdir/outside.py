@@ -12,7 +12,6 @@ import os
 import re
 import shutil
 import sqlite3
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +26,7 @@ from qnd.adapter import tf_writers
 from qnd.contracts.cluster import Cluster
 from qnd.fit.workdir import places, write_hooks
 from qnd.fit.workdir.overlay import is_within
-from qnd.process import network
+from qnd.process import main_module, network
 from qnd.process.supervisor_link import SCRATCH_PREFIX
 from qnd_api import variables
 
@@ -56,7 +55,7 @@ class OutsideWrites:
 
     def divert(self) -> None:
         """For the rest of this process."""
-        sys.addaudithook(self._on_event)
+        main_module.add_audit_hook(self._on_event)
         gfile, train = tf.io.gfile, tf.train
         table: list[tuple[Call, Any, tuple[str, ...]]] = [
             (self._open, builtins, ("open",)),

@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import re
-import sys
 import sysconfig
 import threading
 import traceback
@@ -17,6 +16,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_writers
 from qnd.fit.workdir.overlay import Overlay
+from qnd.process import main_module
 
 Preparation = Callable[[Overlay, str], None]
 
@@ -134,7 +134,7 @@ def paused() -> Iterator[None]:
 @functools.cache
 def _listen() -> None:
     """Once, since an audit hook cannot be taken back."""
-    sys.addaudithook(_on_event)
+    main_module.add_audit_hook(_on_event)
     _hook_native_writers()
     os.register_at_fork(after_in_child=_renew_lock)
 
