@@ -81,6 +81,8 @@ def test_when_the_active_replica_is_unplugged_the_other_acts_and_it_alone(cluste
         pytest.skip("needs three nodes")
     affinity = json.dumps(among_nodes(cluster.spare_nodes))
     cluster.install_chart(f"--set-json=operator.affinity={affinity}")
+    # Helm does not wait for the earlier release's pods to go.
+    wait_until(lambda: len(cluster.system.list("pods")) == 2, "the old replicas to end")
     assert len({pod["spec"]["nodeName"] for pod in cluster.system.list("pods")}) == 2
     old = cluster.active_operator()
     name = old["metadata"]["name"]

@@ -61,11 +61,12 @@ def test_after_lost_tasks_each_row_is_there_once(tasks, data, model_dir, tmp_pat
     hold.touch()
     first = start("first-", held=[f"--hold={hold}"])
     master = first["master-0"]
-    wait_until(lambda: list(out.glob("*/*.jsonl")) or master.process.poll(), "a part")
+    finished = "*/[!u]*.jsonl"
+    wait_until(lambda: list(out.glob(finished)) or master.process.poll(), "a finished part")
     for task in first.values():
         task.process.kill()
         task.wait()
-    done = {path: path.stat().st_ino for path in out.glob("*/[!u]*.jsonl")}
+    done = {path: path.stat().st_ino for path in out.glob(finished)}
     assert done, master.log
 
     assert succeed(start("second-")).result.step == len(SIZES)
