@@ -310,8 +310,12 @@ boot() {
     exec ip netns exec "$NAME-$1" setsid unshare --mount --pid --uts --ipc --cgroup --fork \
       --mount-proc "$0" node "$1"
   ) </dev/null >>"$logs/node" 2>&1 &
-  wait_for pgrep -P $!
-  pgrep -P $! >"$DIR/nodes/$1/pid"
+  wait_for note_first_process $! "$1"
+}
+
+# Until it has become `unshare`, a child of the launcher is only one of its shell's commands.
+note_first_process() {
+  [ "$(cat "/proc/$1/comm")" = unshare ] && pgrep -P "$1" >"$DIR/nodes/$2/pid"
 }
 
 is_registered() { grep -q "Successfully registered node" "$DIR/logs/node-$1/kubelet"; }
