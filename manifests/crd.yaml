@@ -816,12 +816,11 @@ spec:
                     minimum: 0
                     type: integer
                   restartInPlace:
-                    default: false
+                    type: boolean
                     description: 'Replace only a lost pod, and restart a crashed trainer in its pod. The
                       image needs qnd,
 
-                      or injectRuntime.'
-                    type: boolean
+                      or injectRuntime. By default it is on if the command is `python -m qnd.fit`.'
                   nodeLostSeconds:
                     default: 30
                     description: How long a task's node may be unreachable before the task counts as lost.
@@ -907,7 +906,7 @@ spec:
             - message: 'master.replicas: 0 needs worker.replicas of at least 1'
               rule: self.master.replicas + self.worker.replicas > 0
             - message: restartInPlace and minReplicas need a command
-              rule: has(self.command) || !(self.runPolicy.restartInPlace || has(self.worker.minReplicas))
+              rule: has(self.command) || !(self.runPolicy.?restartInPlace.orValue(false) || has(self.worker.minReplicas))
             - message: injectRuntime needs a command
               rule: has(self.command) || !self.injectRuntime
             - message: 'gang: Kueue admits all tasks or none, so it cannot go with minReplicas'

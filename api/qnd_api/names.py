@@ -21,6 +21,9 @@ ANNOTATIONS = (ORIGIN_ANNOTATION, RESUME_ANNOTATION)
 # On a pod: JSON of the job's resolved requirements. It is empty until they are known.
 REQUIREMENTS_ANNOTATION = f"{GROUP}/requirements"
 
+# On the leader's pod: JSON of the number of workers, which may change while it runs.
+SIZE_ANNOTATION = f"{GROUP}/size"
+
 CONTAINER = "trainer"
 RESOLVE_CONTAINER = "qnd-resolve"
 TASK_PORT = 2222
@@ -34,6 +37,11 @@ CODE_ARCHIVE = "code.tar.gz"
 
 def output_claim(job: str) -> str:
     return f"{job}-output"
+
+
+def secret(job: str, uid: str) -> str:
+    """With a part of the UID, so that a job never gets that of an earlier one of its name."""
+    return f"{job}-{uid[:8]}"
 
 
 def tensorboard(job: str) -> str:

@@ -10,6 +10,7 @@ from pydantic import Field, StrictBool
 
 from qnd_api import quantities
 from qnd_api.containers import EnvFrom, EnvVar, ObjectName, PodTemplate, Resources
+from qnd_api.fit import runs_fit
 from qnd_api.model import CheckedModel, Model, Rule
 from qnd_api.tasks import Role, TaskId
 
@@ -195,9 +196,9 @@ class RunPolicy(Model):
     (OnFailure), or none. With Never, a disruption fails the job too."""
     backoff_limit: int = Field(default=6, strict=True, ge=0, le=1_000_000)
     """How many failures the job recovers from without getting further than before."""
-    restart_in_place: StrictBool = False
+    restart_in_place: StrictBool | None = None
     """Replace only a lost pod, and restart a crashed trainer in its pod. The image needs qnd,
-    or injectRuntime."""
+    or injectRuntime. By default it is on if the command is `python -m qnd.fit`."""
     node_lost_seconds: int = Field(default=30, strict=True, ge=0, le=MAX_SECONDS)
     """How long a task's node may be unreachable before the task counts as lost."""
     clean_pod_policy: Literal["Running", "All", "None"] = "Running"
@@ -264,7 +265,8 @@ class JobSpec(CheckedModel):
         ),
         Rule(
             "restartInPlace and minReplicas need a command",
-            "has(self.command) || !(self.runPolicy.restartInPlace || has(self.worker.minReplicas))",
+            "has(self.command) || !(self.runPolicy.?restartInPlace.orValue(false)"
+            " || has(self.worker.minReplicas))",
             lambda self: self.command or not self.restarts_in_place,
         ),
         Rule(
@@ -355,7 +357,23 @@ class JobSpec(CheckedModel):
 
     @property
     def restarts_in_place(self) -> bool:
-        return self.run_policy.restart_in_place or self.worker.min_replicas is not None
+        is_chosen = self.run_policy.restart_in_place
+        if is_chosen is None:
+            is_chosen = bool(self.command) and runs_fit(
+                {"command": self.command, "args": self.args}
+            )
+        return is_chosen or self.worker.min_replicas is not None
+
+    @property
+    def resizes_in_place(self) -> bool:
+        """Whether the number of workers can change while the other pods stay."""
+        return self.restarts_in_place and self.worker.replicas > 0 and not self.scheduling.gang
+
+    @property
+    def size(self) -> str:
+        """What the leader's supervisor is told of it."""
+        fewest = None if self.worker.min_replicas is None else self.min_workers
+        return json.dumps({"workers": self.worker.replicas, "min_workers": fewest})
 
     @property
     def min_workers(self) -> int:
@@ -388,5 +406,8 @@ class JobSpec(CheckedModel):
         fields = {k: v for k, v in self.to_short_json().items() if k not in ignored}
         if self.restarts_in_place:
             fields["restartInPlace"] = True
+        if self.resizes_in_place:
+            sizes = ("replicas", "minReplicas")
+            fields["worker"] = {k: v for k, v in fields["worker"].items() if k not in sizes}
         text = json.dumps([fields, self.master.replicas], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -52,6 +52,8 @@ class TaskState:
     # The leader has resolved the job's requirements. Each task waits until it is told the result.
     has_resolved: bool = False
     awaits_requirements: bool = False
+    # What a leader has been told of the job's size.
+    size: str | None = None
     started: bool = False
 
     exit_code: int | None = None

@@ -15,6 +15,10 @@ IS_LEADER = "QND_IS_LEADER"
 GPUS = "QND_GPUS"
 # The same for all tasks of one attempt, and different for every other attempt and job.
 ATTEMPT_ID = "QND_ATTEMPT_ID"
+# What the job's tasks prove to each other when they connect.
+SECRET = "QND_SECRET"
+# How many trainers a `--fit` task runs. By default one for each of its GPUs.
+TRAINERS = "QND_TRAINERS"
 # For the leader: JSON of what the job knows of its origin.
 ORIGIN = "QND_ORIGIN"
 # A file with JSON of the packages that `spec.pip` has installed.
@@ -31,6 +35,8 @@ SCRATCH = "QND_SCRATCH"
 # For the supervisor of a task that restarts in place.
 # How many workers are enough. Set only with `worker.minReplicas`.
 MIN_WORKERS = "QND_MIN_WORKERS"
+# For the leader: a file with the job's present `workers` and `min_workers`, as JSON.
+SIZE_FILE = "QND_SIZE_FILE"
 # Higher in a pod than in any that had its task before.
 GENERATION = "QND_GENERATION"
 # The descriptor of a fork server that the supervisors on one machine share.

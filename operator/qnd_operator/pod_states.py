@@ -76,6 +76,7 @@ def task_state(pod: Json, *, gpu_resource: str) -> TaskState | None:
         ),
         awaits_requirements=metadata.get("annotations", {}).get(names.REQUIREMENTS_ANNOTATION)
         == "",
+        size=metadata.get("annotations", {}).get(names.SIZE_ANNOTATION),
         started=started,
         exit_code=exit_ and exit_["exitCode"],
         exited_at=_time(exit_ and exit_.get("finishedAt")),

@@ -7,7 +7,7 @@ from qnd_api.launch import Launcher, trainer_container, user_template, uses_trai
 from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.tasks import Role, TaskId
-from qnd_operator import placement, requirements, volumes
+from qnd_operator import peers, placement, requirements, volumes
 from qnd_operator.init_containers import prepare
 from qnd_operator.rendering import render
 from qnd_operator.settings import Settings
@@ -85,7 +85,7 @@ class PodBuilder:
         evaluates = role == Role.EVALUATOR
         shared = self._disks.output_is_shared
         mounts = volumes.task_volumes(job, sees_output=leads or evaluates or shared)
-        pod = merge(defaults, _container(image), mounts, user)
+        pod = merge(defaults, _container(image), mounts, peers.pod_fields(job, leads=leads), user)
         if gpus:
             # Nodes with MIG slices are tainted with the name of the whole GPU.
             pod = placement.tolerating_gpus(pod, [settings.gpu_resource, *gpus])

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from qnd_api.job import TFQndJob
 from qnd_api.kube.protocol import ApiError
-from qnd_api.kube.resources import DEPLOYMENTS, PODS
+from qnd_api.kube.resources import DEPLOYMENTS, PODS, SECRETS
 from qnd_api.status import JobStatus, Lack
 from qnd_api.tasks import Cause, Role, TaskId, TaskState
-from qnd_operator import blockers, quotas
+from qnd_operator import blockers, peers, quotas
 from qnd_operator.blockers import BlockedError
 from qnd_operator.cache import Cache
 from qnd_operator.client import ApiClient
@@ -41,6 +41,7 @@ class Provisioner:
         self._retry_at, self._retry_delay = 0.0, FIRST_RETRY_SECONDS
         self._provided_for: tuple[object, ...] | None = None
         self._disks = Disks()
+        self._has_secret = False
 
     @property
     def retry_at(self) -> float | None:
@@ -110,12 +111,26 @@ class Provisioner:
     async def _create_pods(self, job: TFQndJob, tasks: Sequence[TaskId]) -> None:
         if not tasks:
             return
+        await self._create_secret(job)
         builder = PodBuilder(job, self._settings, self._disks)
         # While they are being refused, one refusal says as much as many.
         if self.blocker:
             await self._create_pod(job, builder, tasks[0])
         rest = tasks[1:] if self.blocker else tasks
         await all_of(self._create_pod(job, builder, task) for task in rest)
+
+    async def _create_secret(self, job: TFQndJob) -> None:
+        if self._has_secret or not peers.needs_secret(job):
+            return
+        body = peers.secret(job)
+        try:
+            await self._client.create(SECRETS.path(self._key.namespace), body)
+        except ApiError as error:
+            # A quota is asked before the name is looked up, and may be full with this very one.
+            has_run = job.status.planner_state.has_run
+            if not (error.is_about_a_taken_name or (error.code == 403 and has_run)):
+                raise blockers.explain(error, "Secret", body["metadata"]["name"]) from None
+        self._has_secret = True
 
     async def _create_pod(self, job: TFQndJob, builder: PodBuilder, task: TaskId) -> None:
         key, name = self._key, job.pod_name(task.name)
@@ -125,7 +140,7 @@ class Provisioner:
                 PODS.path(key.namespace), builder.build(task), fieldValidation="Strict"
             )
         except ApiError as error:
-            if error.code != 409:
+            if not error.is_about_a_taken_name:
                 explained = blockers.explain(error, "Pod", name)
                 # Training does not wait for the evaluator.
                 if isinstance(explained, BlockedError) and task.role != Role.EVALUATOR:

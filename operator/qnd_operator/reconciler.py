@@ -14,7 +14,7 @@ from qnd_api.model import Json
 from qnd_api.planner import Plan, plan
 from qnd_api.status import DefaultImages, JobStatus
 from qnd_api.tasks import TaskState
-from qnd_operator import blockers, fencing, metrics, requirements
+from qnd_operator import blockers, fencing, metrics, peers, requirements
 from qnd_operator.cache import Cache
 from qnd_operator.client import ApiClient
 from qnd_operator.dependents import all_of
@@ -98,7 +98,7 @@ class Reconciler:
         self._cache.forget_departed(key, departed)
 
         await self._stop(key, job, decided)
-        await self._tell_of_requirements(key, job, tasks)
+        await self._tell_pods(key, job, tasks)
         if decided.delete_job:
             await self._client.delete(JOBS.path(*key), uid=job.metadata.uid)
             return None
@@ -216,15 +216,13 @@ class Reconciler:
         doomed = [(t, False) for t in decided.stop] + [(t, True) for t in decided.abandon]
         await all_of(delete(task, force=force) for task, force in doomed[:DELETIONS_PER_TURN])
 
-    async def _tell_of_requirements(
-        self, key: JobKey, job: TFQndJob, tasks: list[TaskState]
-    ) -> None:
+    async def _tell_pods(self, key: JobKey, job: TFQndJob, tasks: list[TaskState]) -> None:
         async def patch(name: str, changes: list[Json]) -> None:
             self._cache.pods.learned(
                 await self._client.patch(PODS.path(key.namespace, name), changes)
             )
 
-        patches = requirements.patches(job, tasks)
+        patches = peers.patches(job, tasks) | requirements.patches(job, tasks)
         await all_of(patch(*each) for each in list(patches.items())[:PODS_PER_TURN])
 
     def _next_visit(self, decided: Plan, state: _JobState, *, provides: bool) -> float | None:

@@ -18,6 +18,7 @@ from qnd_api.model import Json
 from qnd_api.tasks import TaskState
 from qnd_operator.client import ApiClient
 from qnd_operator.logs import TIMEOUT_SECONDS
+from qnd_operator.peers import annotating
 
 # `tailLines` counts a long line's pieces of 16 KiB.
 _TAIL_PIECES = "8"
@@ -76,12 +77,8 @@ def patches(job: TFQndJob, tasks: Sequence[TaskState]) -> dict[str, list[Json]]:
     waiting = [task for task in _current(job, tasks) if task.awaits_requirements]
     if not (waiting and _are_known(job)):
         return {}
-    path = f"/metadata/annotations/{names.REQUIREMENTS_ANNOTATION.replace('/', '~1')}"
-    change = {"op": "add", "path": path, "value": json.dumps(job.status.requirements)}
+    text = json.dumps(job.status.requirements)
     return {
-        job.pod_name(task.name): [
-            {"op": "test", "path": "/metadata/uid", "value": task.uid},
-            change,
-        ]
+        job.pod_name(task.name): annotating(task, names.REQUIREMENTS_ANNOTATION, text)
         for task in waiting
     }

@@ -19,11 +19,16 @@ OptionalReply = TypeVar("OptionalReply")
 
 
 class ApiError(Error):
-    """`code` is the HTTP status, or 0 if there was no answer."""
+    """`code` is the HTTP status, or 0 if there was no answer. `reason` is the server's word."""
 
-    def __init__(self, code: int, message: str) -> None:
+    def __init__(self, code: int, message: str, reason: str = "") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.reason = code, reason
+
+    @property
+    def is_about_a_taken_name(self) -> bool:
+        """Any other conflict, such as one on a quota that many pods change, passes."""
+        return self.reason == "AlreadyExists"
 
     @property
     def may_pass(self) -> bool:
@@ -73,8 +78,9 @@ class BaseClient(abc.ABC, Generic[Reply, OptionalReply]):
 
 
 def refusal(code: int, content: bytes) -> ApiError:
-    message = (records.parse(content) or {}).get("message")
-    return ApiError(code, str(message or content.decode(errors="replace").strip()[:500]))
+    status = records.parse(content) or {}
+    message = status.get("message") or content.decode(errors="replace").strip()[:500]
+    return ApiError(code, str(message), str(status.get("reason", "")))
 
 
 def parse_object(content: bytes, server: str) -> Json:

@@ -41,8 +41,16 @@ def record_tasks(draft: PlanBuilder) -> None:
         and not (name in told or task.stopping or task.disruption or task.overuse)
     )
     state.finished = sorted({*state.finished, *finished})
+    _drop_spare_workers(draft)
     _recall_followers(draft)
     _record_leader_node(draft)
+
+
+def _drop_spare_workers(draft: PlanBuilder) -> None:
+    """The job has been scaled down in place."""
+    if draft.state.revision == draft.spec.revision:
+        spare = set(draft.state.created) - {task.name for task in draft.spec.tasks}
+        draft.retire((task for name, task in draft.current().items() if name in spare), *spare)
 
 
 def _recall_followers(draft: PlanBuilder) -> None:
@@ -126,6 +134,8 @@ def _describe(draft: PlanBuilder, blocker: Cause | None) -> None:
     # On ps, a job that replaces one worker goes on training meanwhile.
     workers = {task.name for task in spec.tasks if task.role == Role.WORKER and task != spec.leader}
     goes_on = not spec.restarts_in_place or (spec.ps.replicas and spec.can_train_with(up | workers))
+    # Nothing is lost while a job grows, and those that it has train on.
+    goes_on = goes_on or (spec.resizes_in_place and not cause)
     if can_train or training_over or (status.phase == Phase.RUNNING and goes_on):
         state.has_run = True
         there = sum(name.startswith(Role.WORKER) for name in up)

@@ -78,6 +78,10 @@ podAntiAffinity:
 - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
   resources: [podgroups]
   verbs: [get, create, patch, delete]
+# Each job's secret. The operator can read none.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
 # No delete: a job's output outlives it.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]

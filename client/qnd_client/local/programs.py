@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import secrets
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,6 +38,9 @@ class LocalResources:
     folders: dict[str, str]
     gpus: dict[TaskId, list[str]]
     packages: Path | None
+    # Where the leader finds the number of workers.
+    size_file: Path
+    secret: str = dataclasses.field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
 
 def program_of(job: TFQndJob, task: TaskId, here: LocalResources, *, result_file: Path) -> Program:
@@ -60,6 +64,9 @@ def program_of(job: TFQndJob, task: TaskId, here: LocalResources, *, result_file
     argv += [expand(flag, own) for flag in flags]
 
     env = _inherited() | {"CUDA_VISIBLE_DEVICES": ",".join(here.gpus[task])} | own
+    env[variables.SECRET] = here.secret
+    if job.spec.resizes_in_place:
+        env[variables.SIZE_FILE] = str(here.size_file)
     if uses_trainer(job.spec, container):
         # The trainer sets this too, but a script may import TensorFlow first.
         env.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -60,6 +60,7 @@ class LocalRun:
                 output_dir=self.output_dir,
                 folders=_with_stored_data(job, self._data, scratch),
                 gpus=machine.share_gpus(job.spec, gpus),
+                size_file=scratch / "size.json",
                 packages=_install(job.spec, scratch / "packages", self._folder),
             )
             for warning in _warnings(job, here, len(gpus)):

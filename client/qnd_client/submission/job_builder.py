@@ -254,7 +254,7 @@ def _describe_kept(job: TFQndJob, name: str, args: Sequence[str]) -> str:
 
 def _suits_a_supervisor(spec: JobSpec, project: projects.Project) -> bool:
     containers = [trainer_container(user_template(spec, role)) for role in Role]
-    is_chosen = "restart_in_place" in spec.run_policy.model_fields_set
+    is_chosen = spec.run_policy.restart_in_place is not None
     if is_chosen or project.script.suffix == ".sh" or any("image" in c for c in containers):
         return False
     return runs_fit(leader_container(spec)) or imports_qnd(project.folder, project.script)

@@ -61,6 +61,16 @@ def copy_handle_data(source: Any, target: Any) -> None:
 
 
 @_needed
+def variable_dtype(handle: Any) -> Any:
+    """None for a handle of anything but a variable."""
+    from tensorflow.python.ops import handle_data_util
+
+    contents = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    dtype = tf.as_dtype(contents[0].dtype) if len(contents) == 1 else None
+    return None if dtype == tf.variant else dtype
+
+
+@_needed
 def call_flat(
     function: Any, arguments: Sequence[Any], captured: Sequence[Any] | None = None
 ) -> Any:

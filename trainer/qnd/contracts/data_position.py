@@ -13,6 +13,8 @@ from typing import Any, Literal
 EPOCH = 2**33
 MAX_EPOCHS = 2**30 - 1
 
+# `DataPosition.data` of a plain function: it gives all tasks the same batches, or each its own.
+WHOLE, OWN = "whole", "own"
 # What ended a run that did all that it was asked to.
 Ending = Literal["steps", "data"]
 
@@ -71,6 +73,10 @@ class DataPosition:
     @property
     def is_within_an_epoch(self) -> bool:
         return len(self.partitionings) > 1 or any(offset % EPOCH for offset in self.offsets)
+
+    @property
+    def is_each_readers_own(self) -> bool:
+        return self.data.startswith(OWN)
 
     @property
     def rows_to_skip(self) -> int:

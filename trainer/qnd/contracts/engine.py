@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from qnd.contracts.data_position import DataPosition
+from qnd.contracts.membership import View
 
 InputFn = Callable[..., Any]
 Hooks = Sequence[Any]
@@ -35,6 +36,8 @@ class Steps:
     scalars: Mapping[str, float] = field(default_factory=dict)
     # This task's, and then on a leader those of the tasks that keep in step with it, by rank.
     waits: Sequence[Waits] = ()
+    # Those tasks, where they can change.
+    view: View | None = None
     # With `RunConfig.eval_every_epoch`: these steps have completed an epoch.
     ends_epoch: bool = False
     # No more steps will come: the input has ended, or the leader has.

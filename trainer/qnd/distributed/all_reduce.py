@@ -1,19 +1,17 @@
-"""Sums over replicas, in one process or in many. All that they tell each other is a sum."""
+"""Sums over replicas within a graph, in one process or in many."""
 
-import functools
 import itertools
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import tf_context
 from qnd.contracts.engine import EXCHANGE, INPUT, Waits
-from qnd.distributed.ring import Ring
-from qnd.runtime import gpus, step_timing
+from qnd.distributed.group import Group, RegroupedError
+from qnd.runtime import gpus, startup, step_timing
 from qnd.storage import tensor_slices
 
 # A sum whose size varies takes one key for each power of two that it is padded to.
@@ -28,19 +26,6 @@ _MAX_RINGS = 16
 _SUMMABLE = (tf.float16, tf.float32, tf.float64, tf.int64)
 
 _group_keys = itertools.count(_FIRST_GROUP)
-_rings: list[Ring] = []
-
-
-def use_ring(ring: Ring) -> None:
-    """For the groups, made from now on, that have one member in each task and sum on its CPU."""
-    _rings[:] = [ring]
-
-
-def abort() -> None:
-    """From any thread: have the sums under way, and all later ones, fail as for a lost peer."""
-    tf_context.abort_collectives()
-    for ring in _rings:
-        ring.abort()
 
 
 def as_micros(waits: Waits) -> list[int]:
@@ -79,13 +64,28 @@ def _like(flat: Any, model: Any) -> Any:
 
 
 class Communicator:
-    """One device's part in a group. All members must ask for the same sums in the same order."""
+    """One device's part in sums. All members must ask for the same sums in the same order.
+
+    Where each of the `tasks` has one member, which sums on its CPU, they use their ring and follow
+    its changes. Any other members are fixed, and use TensorFlow's collectives.
+    """
 
     def __init__(
-        self, group: int, rank: int, size: int, device: str, sums_on: str | None = None
+        self,
+        key: int,
+        rank: int,
+        size: int,
+        device: str,
+        sums_on: str | None = None,
+        tasks: Group | None = None,
     ) -> None:
-        self.rank, self.size, self.device = rank, size, device
-        self._group, self._sums_on = group, sums_on or device
+        self.device, self._key, self._sums_on = device, key, sums_on or device
+        self._place, self._tasks = (rank, size), tasks
+        is_one_each = tasks and tasks.is_shared and tasks.place[1] == size
+        self._ring = tasks if is_one_each and "GPU" not in self._sums_on else None
+        self.is_shared = size > 1 or bool(self._ring)
+        # Then a graph takes its share as an input, so that it serves any number of tasks.
+        self.is_elastic = bool(self._ring and self._ring.announced.is_elastic)
         self._sums = itertools.count(_KEYS_PER_SUM, _KEYS_PER_SUM)
         self._hint = gpus.way_to_sum(self._sums_on, os.environ)
         with tf.init_scope(), tf.device(self._sums_on):
@@ -93,17 +93,48 @@ class Communicator:
             self._order = tf.Variable(0.0, trainable=False)
         with tf.init_scope(), tf.device("CPU:0"):
             self._seconds = tf.Variable(0, trainable=False, dtype=tf.float64)
-        self._seconds_now, self._is_timed = 0.0, False
-        # Last, since the tasks may connect only as TensorFlow starts.
-        is_on_cpu = "GPU" not in self._sums_on
-        self._ring = next((each for each in _rings if each.size == size and is_on_cpu), None)
+        self._is_timed = self._is_rehearsing = False
+        # What a sum has raised, of which TensorFlow passes on only the text.
+        self._failure: Exception | None = None
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The rank and the size."""
+        return self._ring.place if self._ring else self._place
 
     def seconds(self) -> float:
         """How long it has waited for sums so far, each from when all of its own parts were made."""
-        return self._seconds_now + (float(self._seconds.numpy()) if self._is_timed else 0)
+        return float(self._seconds.numpy()) if self._is_timed else 0
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """For a call of a graph with sums. A lost peer is a `RegroupedError`."""
+        try:
+            yield
+        except tf.errors.OpError as error:
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure from None
+            if self._tasks and not self._ring and isinstance(error, startup.LOST_PEER):
+                self._tasks.end()  # TensorFlow's collectives cannot start again.
+                self._tasks.check()
+            raise
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For a call that is made only to have its graph optimised. Its first sum fails."""
+        self._is_rehearsing = True
+        try:
+            yield
+        finally:
+            self._is_rehearsing = False
+
+    def after_sums(self) -> Any:
+        """In a graph: a tensor that is there once all sums so far have completed."""
+        return self._order.read_value()
 
     def _timed(self, exchange: Callable[[], list[Any]], own: Sequence[Any]) -> list[Any]:
-        if self.size == 1 or not own or tf.executing_eagerly():
+        if not (self.is_shared and own) or tf.executing_eagerly():
             return exchange()
         results, seconds = step_timing.timed(exchange, after=own)
         self._seconds.assign_add(seconds, read_value=False)
@@ -117,82 +148,46 @@ class Communicator:
 
     def _sum_in_buckets(self, results: list[Any]) -> list[Any]:
         for places in _buckets(results):
-            parts = [results[at] for at in places]
+            parts, label = [results[at] for at in places], len(results) << 32 | places[0]
             if len(parts) == 1:
-                total = self._sum(tf.reshape(parts[0], [-1]))
+                total = self._sum(tf.reshape(parts[0], [-1]), label)
                 results[places[0]] = _like(total, parts[0])
                 continue
-            total = self._sum(tf.concat([tf.reshape(part, [-1]) for part in parts], 0))
+            total = self._sum(tf.concat([tf.reshape(part, [-1]) for part in parts], 0), label)
             totals = tf.split(total, tf.stack([tf.size(part) for part in parts]))
             for at, part, piece in zip(places, parts, totals, strict=True):
                 results[at] = _like(piece, part)
         return results
 
-    def table(self, row: Any) -> Any:
-        """Each member's vector, by rank."""
+    def table(self, row: Any, rank: Any, size: Any) -> Any:
+        """Each member's vector, by rank. The `place` is given as numbers or as tensors."""
         row = tf.convert_to_tensor(row)
-        (table,) = self.sum([tf.scatter_nd([[self.rank]], [row], [self.size, *row.shape])])
-        return table
+        (table,) = self.sum([tf.scatter_nd([[rank]], [row], [size, *row.shape])])
+        return tf.ensure_shape(table, [None, *row.shape])
 
-    def sum_now(self, numbers: Any) -> Any:
-        """Of integers, outside a graph and without TensorFlow, for a group of whole tasks."""
-        own, started = np.asarray(numbers, np.int64), time.monotonic()
-        if self.size == 1:
-            return own
-        assert self._ring
-        try:
-            return self._ring.sum(own, self._group)
-        except OSError as error:
-            raise tf.errors.UnavailableError(None, None, f"a peer is lost: {error}") from None
-        finally:
-            self._seconds_now += time.monotonic() - started
-
-    def table_now(self, *numbers: Any) -> list[list[int]]:
-        """Likewise: for each number, what each member has said."""
-        table = np.zeros([len(numbers), self.size], np.int64)
-        table[:, self.rank] = numbers
-        return list(self.sum_now(table).tolist())
-
-    def all_gather(self, content: bytes) -> list[bytes]:
-        """Likewise: what each member has given."""
-        (lengths,) = self.table_now(len(content))
-        ends = list(itertools.accumulate(lengths))
-        every = bytearray(ends[-1] + -ends[-1] % 8)
-        every[ends[self.rank] - len(content) : ends[self.rank]] = content
-        self._sum_in_place(every)
-        return [bytes(every[end - size : end]) for end, size in zip(ends, lengths, strict=True)]
-
-    def _sum_in_place(self, content: bytearray) -> None:
-        """Each byte is zero in all members but one, so nothing carries."""
-        words = np.frombuffer(content, np.int64)
-        for at in range(0, len(words), _PIECE_BYTES // 8):
-            piece = words[at : at + _PIECE_BYTES // 8]
-            piece[:] = self.sum_now(piece)
-
-    def broadcast(self, parts: Sequence[bytes] | None) -> list[bytes]:
-        """Likewise: one member gives the parts, and all others give None."""
-        count = int(self.sum_now(len(parts or ())))
-        lengths = self.sum_now([len(part) for part in parts] if parts else [0] * count).tolist()
-        content = bytearray(b"".join(parts) if parts else sum(lengths))
-        content += bytes(-len(content) % 8)
-        self._sum_in_place(content)
-        ends = itertools.accumulate(lengths)
-        return [bytes(content[end - size : end]) for end, size in zip(ends, lengths, strict=True)]
-
-    def _sum(self, flat: Any) -> Any:
-        if self.size == 1:
+    def _sum(self, flat: Any, label: int) -> Any:
+        if not self.is_shared:
             return flat
         wide = tf.float32 if flat.dtype.is_floating else tf.int64
-        own, key = flat if flat.dtype in _SUMMABLE else tf.cast(flat, wide), next(self._sums)
+        own = flat if flat.dtype in _SUMMABLE else tf.cast(flat, wide)
         with tf.device(self._sums_on):
             if not self._ring:
-                return tf.cast(self._by_tensorflow(own, key), flat.dtype)
-            attempt = functools.partial(_try_to_sum, self._ring, self._group << 32 | key)
+                return tf.cast(self._by_tensorflow(own, next(self._sums)), flat.dtype)
             given = [own, self._order.read_value()]
-            by_ring, is_done = tf.numpy_function(attempt, given, [own.dtype, tf.bool])
-            failing = functools.partial(self._collective, own, key)
-            total = tf.cond(tf.reshape(is_done, []), lambda: by_ring, failing)
+            total = tf.numpy_function(lambda x, _: self._by_ring(x, label), given, own.dtype)
+            with tf.control_dependencies([total]):
+                self._order.assign(0.0, read_value=False)
         return tf.cast(tf.ensure_shape(total, own.shape), flat.dtype)
+
+    def _by_ring(self, own: Any, label: int) -> Any:
+        assert self._ring
+        try:
+            if self._is_rehearsing:
+                raise RegroupedError
+            return self._ring.sum(np.asarray(own), label)
+        except RegroupedError as error:
+            self._failure = error
+            raise
 
     def _by_tensorflow(self, own: Any, key: int) -> Any:
         if own.shape.is_fully_defined():
@@ -208,8 +203,8 @@ class Communicator:
     def _collective(self, own: Any, key: Any) -> Any:
         return tf.raw_ops.CollectiveReduceV2(
             input=own,
-            group_size=self.size,
-            group_key=self._group,
+            group_size=self._place[1],
+            group_key=self._key,
             instance_key=key,
             ordering_token=[self._order.handle],
             merge_op="Add",
@@ -217,12 +212,3 @@ class Communicator:
             communication_hint=self._hint,
             max_subdivs_per_device=_MAX_RINGS,
         )
-
-
-def _try_to_sum(ring: Ring, label: int, own: Any, _turn: Any) -> tuple[Any, bool]:
-    """For a lost peer it leaves raising to TensorFlow, whose error has the right code."""
-    try:
-        return ring.sum(own, label), True
-    except OSError:
-        tf_context.abort_collectives()
-    return np.zeros(0, own.dtype), False

@@ -1,14 +1,14 @@
-"""Sends one task's named values to all others in pieces, so that none copies them all at once."""
+"""Named values as messages of a bounded size, so that no task copies them all at once."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from qnd.distributed.all_reduce import Communicator
+from qnd.distributed import messages
 
 Values = Mapping[str, Any]
 
@@ -18,22 +18,27 @@ _WORD_BYTES = 16
 _Proto = type(tf.make_tensor_proto(0))
 
 
-def send_values(member: Communicator, values: Values | None) -> Values:
-    """One member gives the values, all others give None, and each gets them."""
+def send_values(tasks: messages.Adder, values: Values | None) -> Values:
+    """One task gives the values, all others give None, and each gets them."""
     if values is None:
-        return _receive(member)
-    if member.size > 1:
-        message: list[bytes] = []
-        size = 0
-        for label, piece in _pieces(values):
-            message += json.dumps(label).encode(), tf.make_tensor_proto(piece).SerializeToString()
-            if (size := size + len(message[-1])) >= PIECE_BYTES:
-                member.broadcast(message)
-                message, size = [], 0
-        if message:
-            member.broadcast(message)
-        member.broadcast([])
+        return decoded(iter(lambda: messages.broadcast(tasks, None), []))
+    if tasks.size > 1:
+        for message in encoded(values):
+            messages.broadcast(tasks, message)
+        messages.broadcast(tasks, [])
     return values
+
+
+def encoded(values: Values) -> Iterator[list[bytes]]:
+    message: list[bytes] = []
+    size = 0
+    for label, piece in _pieces(values):
+        message += json.dumps(label).encode(), tf.make_tensor_proto(piece).SerializeToString()
+        if (size := size + len(message[-1])) >= PIECE_BYTES:
+            yield message
+            message, size = [], 0
+    if message:
+        yield message
 
 
 def _pieces(values: Values) -> Iterator[tuple[dict[str, Any], Any]]:
@@ -49,9 +54,9 @@ def _pieces(values: Values) -> Iterator[tuple[dict[str, Any], Any]]:
                 yield {"name": name, "shape": shape, "at": at}, flat[at : at + count]
 
 
-def _receive(member: Communicator) -> Values:
+def decoded(every: Iterable[Sequence[bytes]]) -> Values:
     values: dict[str, Any] = {}
-    while message := member.broadcast(None):
+    for message in every:
         for text, proto in zip(message[::2], message[1::2], strict=True):
             label, piece = json.loads(text), tf.make_ndarray(_Proto.FromString(proto))
             name, at = label["name"], label.get("at")

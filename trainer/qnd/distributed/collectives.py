@@ -1,14 +1,19 @@
-"""Connects the tasks of an all-reduce job, once all of them are there."""
+"""Starts TensorFlow's collectives, which only GPUs and tasks with several devices need."""
 
+import dataclasses
 import signal
 from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
+from qnd.adapter import tf_context
 from qnd.contracts.cluster import Cluster
-from qnd.distributed import all_reduce, rendezvous
+from qnd.distributed import messages
+from qnd.distributed.group import Group
+from qnd.process import network
 from qnd.process.errors import UserError
+from qnd.process.network import Address
 from qnd.runtime import startup
 
 # Taken now, since a script under `qnd.fit` finds a stand-in by this name.
@@ -16,9 +21,19 @@ _Strategy = tf.distribute.MultiWorkerMirroredStrategy
 _strategies: list[Any] = []
 
 
-def connect(cluster: Cluster) -> None:
-    # TensorFlow would wait too, but in silence and deaf to signals.
-    all_reduce.use_ring(rendezvous.form_ring(cluster))
+def connect(cluster: Cluster, tasks: Group) -> None:
+    """In all tasks. Their servers take other ports than the job has given them."""
+    if _strategies:
+        return
+    with network.bind(Address(cluster.addresses[cluster.task].host, 0)) as holder:
+        (ports,) = messages.table(tasks, holder.getsockname()[1])
+    pairs = zip(cluster.trainers, ports, strict=True)
+    addresses = {task: Address(cluster.addresses[task].host, port) for task, port in pairs}
+    _start(dataclasses.replace(cluster, addresses=addresses))
+    tasks.on_end(tf_context.abort_collectives)
+
+
+def _start(cluster: Cluster) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster.spec()),

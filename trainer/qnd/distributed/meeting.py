@@ -1,19 +1,20 @@
 """Tells whether all tasks are making the same call, so that they can share it.
 
 A script may make a call in only one task, so nobody may count on the others coming. Each task tells
-an arbiter in the leader what it is about to compute, and waits. Either all hear TOGETHER, or each
+an arbiter in the first what it is about to compute, and waits. Either all hear TOGETHER, or each
 makes the call by itself, which is always right. So a wrong guess about the others costs only time.
 """
 
 import enum
-import select
-import socket
 import struct
 import threading
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+from qnd.distributed import forming
+from qnd.distributed.group import Group
+from qnd.distributed.port import Connection, in_background
 
 _REQUEST = struct.Struct("<3q")
 # For tasks that show no sign of coming. Each wait in vain at a site shortens the next one there.
@@ -28,6 +29,8 @@ class Verdict(enum.IntEnum):
     ALONE = enum.auto()
     # All have come to the site, with other numbers.
     DIFFERENT = enum.auto()
+    # As for TOGETHER, but the group must stand by first.
+    PAUSE = enum.auto()
 
 
 class Call(NamedTuple):
@@ -49,6 +52,15 @@ class Arbiter:
         self._missed: list[Counter[Call]] = [Counter() for _ in range(size)]
         self._waits_in_vain: Counter[int] = Counter()
         self._calls_caught_up = 0
+        self.is_closed = False
+        # The first task's word on its present call.
+        self.pauses = False
+
+    def close(self) -> None:
+        """Whoever waits, or comes later, gets a ConnectionError."""
+        with self._changed:
+            self.is_closed = True
+            self._changed.notify_all()
 
     def reach_barrier(self, rank: int, number: int) -> None:
         with self._changed:
@@ -65,9 +77,13 @@ class Arbiter:
             self._waiting[rank] = call
             self._decide()
             while rank not in self._verdicts:
+                if self.is_closed:
+                    raise ConnectionResetError
                 before = self._calls_caught_up
                 patience = self._patience / _BACKOFF ** min(self._waits_in_vain[call.site], 10)
-                is_told = self._changed.wait_for(lambda: rank in self._verdicts, patience)
+                is_told = self._changed.wait_for(
+                    lambda: rank in self._verdicts or self.is_closed, patience
+                )
                 if not is_told and before == self._calls_caught_up:
                     self._waits_in_vain[call.site] += 1
                     self._release(call, Verdict.ALONE)
@@ -81,7 +97,7 @@ class Arbiter:
             return
         calls = set(self._waiting.values())
         if len(calls) == 1:
-            self._release(self._waiting[0], Verdict.TOGETHER)
+            self._release(self._waiting[0], Verdict.PAUSE if self.pauses else Verdict.TOGETHER)
             self._waits_in_vain.pop(calls.pop().site, None)
             for each in self._missed:
                 each.clear()
@@ -104,49 +120,84 @@ class Arbiter:
 
 
 class Meeting:
-    """One task's part. `links` are the leader's to each follower, or a follower's to the leader."""
+    """One task's part. Each view has an arbiter and connections of its own."""
 
-    def __init__(self, rank: int, size: int, links: Sequence[socket.socket]) -> None:
-        self._links, self._barriers = links, 0
-        self._arbiter = Arbiter(size) if rank == 0 else None
-        for number, link in enumerate(links, 1):
-            link.settimeout(None)
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, group: Group) -> None:
+        self._group, self._view, self._barriers = group, "", 0
+        self._arbiter: Arbiter | None = None
+        self._links: list[Connection] = []
+        group.on_break(self._close)
+
+    def arrive(self, site: int, content: int, *, pauses: bool = False) -> Verdict:
+        """Only the first task's `pauses` counts. It raises as a sum does."""
+        group = self._group
+        group.check()
+        with suppress(OSError), group.waiting():
+            self._open()
+            call = Call(site, content, self._barriers)
             if self._arbiter:
-                threading.Thread(
-                    target=_serve, args=(self._arbiter, number, link), daemon=True
-                ).start()
+                self._arbiter.pauses = pauses
+                return self._arbiter.arrive(0, call)
+            self._links[0].send(_REQUEST.pack(*call))
+            return Verdict(self._links[0].receive()[0])
+        return group.await_change()
 
-    def arrive(self, site: int, content: int) -> Verdict:
-        call = Call(site, content, self._barriers)
-        if self._arbiter:
-            return self._arbiter.arrive(0, call)
-        # Whoever watches over the job notices a lost leader.
-        with suppress(OSError, IndexError):
-            self._links[0].sendall(_REQUEST.pack(*call))
-            return Verdict(self._links[0].recv(1)[0])
-        return Verdict.ALONE
+    def reach_barrier(self) -> None:
+        """Before a sum that all tasks must come to, so that none waits for this one meanwhile."""
+        with suppress(OSError):  # That sum will show it.
+            self._open()
+            self._barriers += 1
+            if self._arbiter:
+                self._arbiter.reach_barrier(0, self._barriers)
+            else:
+                self._links[0].send(_REQUEST.pack(_BARRIER, 0, self._barriers))
 
     def outlast_the_leader(self, seconds: float) -> None:
         """In a follower: wait until the leader's process has ended, but no longer than this."""
-        if not self._arbiter:
-            with suppress(OSError, ValueError):  # The script may have closed it.
-                select.select(self._links, [], [], seconds)
+        group = self._group
+        with suppress(OSError):  # The script may have closed its connections.
+            if group.rank and group.view.has_leader:
+                self._open()
+                self._links[0].has_news(seconds)
 
-    def reach_barrier(self) -> None:
-        """Before a point that all tasks must come to, so that none waits for this one meanwhile."""
-        self._barriers += 1
-        if self._arbiter:
-            self._arbiter.reach_barrier(0, self._barriers)
-        else:
-            with suppress(OSError):
-                self._links[0].sendall(_REQUEST.pack(_BARRIER, 0, self._barriers))
-
-
-def _serve(arbiter: Arbiter, rank: int, link: socket.socket) -> None:
-    with suppress(OSError, struct.error):
-        while call := Call(*_REQUEST.unpack(link.recv(_REQUEST.size, socket.MSG_WAITALL))):
-            if call.site == _BARRIER:
-                arbiter.reach_barrier(rank, call.barriers)
+    def _open(self) -> None:
+        group = self._group
+        if self._view != group.view.id or not (self._arbiter or self._links):
+            self._close()
+            for each in self._links:
+                each.close()
+            self._view, self._barriers, self._links, self._arbiter = group.view.id, 0, [], None
+            if group.rank:
+                self._links.append(group.call(next(iter(group.view.addresses)), f"{group.rank}"))
             else:
-                link.sendall(bytes([arbiter.arrive(rank, call)]))
+                self._arbiter = Arbiter(group.size)
+            for rank in range(1, group.size) if self._arbiter else ():
+                in_background(
+                    self._serve, self._arbiter, rank, forming.purpose(group.view, f"{rank}")
+                )
+        if not group.is_linked:
+            raise ConnectionResetError
+
+    def _close(self) -> None:
+        if arbiter := self._arbiter:
+            arbiter.close()
+        for each in self._links:
+            each.abort()
+
+    def _serve(self, arbiter: Arbiter, rank: int, purpose: str) -> None:
+        links, link = self._links, None
+        while not (link or arbiter.is_closed):
+            link = self._group.port.take(purpose, 1)
+        with suppress(OSError):
+            if link:
+                links.append(link)
+            while link and not arbiter.is_closed:
+                call = Call(*_REQUEST.unpack(link.receive()))
+                if call.site == _BARRIER:
+                    arbiter.reach_barrier(rank, call.barriers)
+                else:
+                    link.send(bytes([arbiter.arrive(rank, call)]))
+        # All hear of it so, whichever has failed.
+        arbiter.close()
+        for each in links:
+            each.abort()

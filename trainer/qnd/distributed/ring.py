@@ -3,17 +3,15 @@
 TensorFlow's own ring packs each tensor into two nested messages, which costs three times the CPU.
 """
 
-import os
 import socket
 import struct
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from qnd.process import network
+from qnd.distributed.port import Connection
 
 # Before each part: which sum it belongs to, and the bytes of the whole.
 _HEADER = struct.Struct("<qq")
@@ -22,25 +20,22 @@ _ALIGNMENT = 64
 # Up to so many bytes of all tasks together, a hop costs more than sending each array whole.
 _SMALL_BYTES = 256 << 10
 
-_rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
-
 
 class Ring:
-    def __init__(self, rank: int, size: int, before: socket.socket, after: socket.socket) -> None:
-        self.rank, self.size = rank, size
-        self._before, self._after = before, after
+    def __init__(self, rank: int, size: int, *links: Connection) -> None:
+        """The links are from the task before and to the one after. A ring of one has none."""
+        self.rank, self.size, self._links = rank, size, links
         self._sender = ThreadPoolExecutor(1, "qnd-ring")
-        for each in (before, after):
-            each.settimeout(None)
-            network.keep_alive(each)
-        after.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _rings.add(self)
+        if links:
+            self._before, self._after = (each.socket for each in links)
 
     def sum(self, own: Any, label: int) -> Any:
         """The same bits in all tasks.
 
         All must give one label and size. A lost peer is an OSError, here and so in all the others.
         """
+        if self.size == 1:
+            return np.array(own)
         flat = np.ravel(own)
         total, header = _aligned_like(flat), _HEADER.pack(label, flat.nbytes)
         add = self._add_wholes if flat.nbytes * self.size <= _SMALL_BYTES else self._add_parts
@@ -77,13 +72,13 @@ class Ring:
 
     def abort(self) -> None:
         """From any thread: have the sum under way, and all later ones, fail in all tasks."""
-        for each in (self._before, self._after):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        for each in self._links:
+            each.abort()
 
     def close(self) -> None:
-        self._before.close()
-        self._after.close()
+        self._sender.shutdown()
+        for each in self._links:
+            each.close()
 
     def _pass_on(self, header: bytes, going: Any, coming: Any) -> None:
         sending = self._start_sending([memoryview(header), going.view(np.uint8).data])
@@ -123,12 +118,3 @@ class Ring:
 def _aligned_like(flat: Any) -> Any:
     room = np.empty(flat.nbytes + _ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % _ALIGNMENT :][: flat.nbytes].view(flat.dtype)
-
-
-def _close_all() -> None:
-    for ring in _rings:
-        ring.close()
-
-
-# A data loader's forked worker would hold the connections open after its parent's death.
-os.register_at_fork(after_in_child=_close_all)

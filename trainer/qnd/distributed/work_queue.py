@@ -4,24 +4,23 @@ So only the leader needs the output, and an item whose task is lost is simply ha
 """
 
 import os
-import socket
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from contextlib import closing, suppress
 from typing import IO
 
 from qnd.contracts.cluster import Cluster
-from qnd.distributed import rendezvous
-from qnd.process import network, supervisor_link
+from qnd.distributed.port import Connection, Port, call
+from qnd.process import authentication, network, supervisor_link
 from qnd.process.errors import PeerLostError, UserError
 
 # Writes an item's result to the file. Keeps one, which is given from its start.
 Do = Callable[[int, IO[bytes]], None]
 Keep = Callable[[int, IO[bytes]], None]
 
+_PURPOSE = "work"
 _PIECE_BYTES = 1 << 20
 _DONE, _OTHER_WORK = b"done", b"other work"
 # For a worker that has not come by the end, so that it too hears of it.
@@ -32,52 +31,33 @@ def _scratch() -> IO[bytes]:
     return tempfile.TemporaryFile(dir=supervisor_link.scratch())
 
 
-def _framed(line: socket.socket) -> Connection:
-    line.settimeout(None)
-    network.keep_alive(line)
-    return Connection(line.detach())
-
-
 def lead(cluster: Cluster, identity: str, items: Iterable[int], do: Do, keep: Keep) -> None:
     """Until each item has been kept once. Workers must have the same `identity`."""
     assignments = _Assignments(items, keep)
     if len(cluster.trainers) == 1:
         assignments.work(do)
         return
-    server = rendezvous.listen(cluster)
-    told: list[bool] = []
+    port, told = Port(cluster), list[bool]()
 
-    def serve(line: socket.socket) -> None:
-        with suppress(OSError, EOFError), _framed(line) as worker:
-            if worker.recv_bytes(_PIECE_BYTES) != identity.encode():
-                worker.send_bytes(_OTHER_WORK)
-                return
-            assignments.work(
-                lambda item, file: _ask(worker, item, file), may_fail=(OSError, EOFError)
-            )
-            if assignments.is_done:
-                worker.send_bytes(_DONE)
-                told.append(True)
+    def serve(worker: Connection) -> None:
+        if worker.receive() != identity.encode():
+            worker.send(_OTHER_WORK)
+            return
+        assignments.work(lambda item, file: _ask(worker, item, file), may_fail=(OSError,))
+        if assignments.is_done:
+            worker.send(_DONE)
+            told.append(True)
 
-    def accept() -> None:
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=serve, args=[server.accept()[0]], daemon=True).start()
-
-    with server:
-        threading.Thread(target=accept, name="qnd-work", daemon=True).start()
-        try:
-            assignments.work(do)
-            workers = len(cluster.trainers) - 1
-            network.wait_for("the workers", lambda: len(told) >= workers, timeout=_SHUTDOWN_SECONDS)
-        finally:
-            with suppress(OSError):
-                server.shutdown(socket.SHUT_RDWR)
+    with closing(port):
+        port.serve(_PURPOSE, serve)
+        assignments.work(do)
+        workers = len(cluster.trainers) - 1
+        network.wait_for("the workers", lambda: len(told) >= workers, timeout=_SHUTDOWN_SECONDS)
 
 
 def _ask(worker: Connection, item: int, file: IO[bytes]) -> None:
-    worker.send_bytes(b"%d" % item)
-    while piece := worker.recv_bytes(_PIECE_BYTES):
+    worker.send(b"%d" % item)
+    while piece := worker.receive():
         file.write(piece)
 
 
@@ -124,28 +104,29 @@ class _Assignments:
 
 def follow(cluster: Cluster, identity: str, do: Do) -> None:
     address, lines = cluster.addresses[cluster.trainers[0]], []
+    authentication.require_secret([address.host])
 
     def has_connected() -> bool:
         with suppress(OSError):
-            lines.append(socket.create_connection((address.host, address.port), timeout=2))
+            lines.append(call(address, _PURPOSE))
         return bool(lines)
 
     def told(send: Callable[[], None]) -> bytes:
         try:
             send()
-            return leader.recv_bytes(_PIECE_BYTES)
-        except (OSError, EOFError):
+            return leader.receive()
+        except OSError:
             raise PeerLostError(cluster.task, "the leader") from None
 
     def send_result() -> None:
         file.seek(0, os.SEEK_SET)
         while piece := file.read(_PIECE_BYTES):
-            leader.send_bytes(piece)
-        leader.send_bytes(b"")
+            leader.send(piece)
+        leader.send(b"")
 
     network.wait_for(f"the leader at {address}", has_connected, poll=0.2)
-    with _framed(lines[0]) as leader:
-        order = told(lambda: leader.send_bytes(identity.encode()))
+    with lines[0] as leader:
+        order = told(lambda: leader.send(identity.encode()))
         while order.isdigit():
             with _scratch() as file:
                 do(int(order), file)

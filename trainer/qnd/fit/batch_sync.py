@@ -10,7 +10,6 @@ from qnd.fit.partial_batches import PartialBatch, whole_of
 from qnd.fit.reader import usable
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.keras_model.step import batches
-from qnd.keras_model.step.shards import Share
 from qnd.process.errors import UserError
 
 # Where each task decodes its own rows, all decode one row in common for so many calls.
@@ -38,10 +37,10 @@ class BatchSync:
     def agreed(
         self, own: Sequence[Any], sources: Sequence[int], contents: Sequence[int]
     ) -> list[Any]:
-        """The batches to step on, given each task's `checksums`."""
+        """The batches to step on, given each task's `checksums`. It raises as a sum does."""
         group = self._group
         if self.by_sources and first_to_differ(sources):
-            (contents,) = group.all_gather(SyncPoint.BATCH, _checksum(own))
+            (contents,) = group.try_to_gather(SyncPoint.BATCH, _checksum(own))
         elif self.by_sources and (odd := first_to_differ(contents)):
             raise UserError(
                 f"{group.name(odd)} has decoded another row than {group.name(0)} from the same "
@@ -61,8 +60,7 @@ class BatchSync:
 
     def _may_stay_partial(self, batch: Any) -> bool:
         if self._is_right is None and self.by_sources and not batch.has_all:
-            group = self._group
-            self._is_right = batch.is_right(Share.even(batch.rows, group.rank, group.size))
+            self._is_right = batch.is_right()
         return self.wants_own_rows()
 
 
@@ -75,15 +73,15 @@ def _leaders(group: WorkerGroup, own: Sequence[Any], odd: int) -> list[Any]:
         f"{group.name(odd)} has read other data than the leader, so the leader sends its batches "
         "to all tasks. If the data's order and augmentation had a seed, that would not be needed"
     )
-    return group.batches_of_all(own if group.is_leader else [], _spec_of(own[0])) or list(own)
+    return batches.from_all_tasks(group.tasks, [] if group.rank else own, _spec_of(own[0]))
 
 
 def pooled(group: WorkerGroup, own: Sequence[Any]) -> list[Any]:
     """For input of which each task reads its own part: each step's batch, from the tasks' parts."""
-    every = group.batches_of_all(own, _spec_of(own[0]))
+    every = batches.from_all_tasks(group.tasks, own, _spec_of(own[0]))
     steps = [every[at :: len(own)] for at in range(len(own))]
     if all(map(batches.can_join, steps)):
-        return list(map(batches.joined, steps)) if every else list(own)
+        return list(map(batches.joined, steps))
     group.say_once(batches.IN_TURN)
     return [batch for parts in steps for batch in parts]
 

@@ -3,7 +3,7 @@
 import io
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -54,6 +54,7 @@ class Callbacks:
         self.hears_validation = any(_has_any(each, _TEST_HOOKS) for each in steering)
         self.hears_the_end = any(_has_any(each, ("on_train_end",)) for each in steering)
         self._settings: dict[str, dict[str, Any]] | None = None
+        self._has_begun = False
 
     def texts(self) -> dict[str, str]:
         """Their attributes that may be paths."""
@@ -67,7 +68,7 @@ class Callbacks:
     def note_settings(self) -> None:
         """Call before and after `on_train_begin`. What stays as it was then is the script's."""
         now = self._attributes({})
-        before = self._settings or now
+        before, self._has_begun = self._settings or now, self._settings is not None
         self._settings = {
             key: {name: x for name, x in own.items() if before[key].get(name, ...) == x}
             for key, own in now.items()
@@ -95,6 +96,16 @@ class Callbacks:
                 callback.append_header = False
         for file in self._open_files():  # What it had written is back.
             file.seek(0, os.SEEK_END)
+
+    def make_up_for(self, epochs: Sequence[tuple[int, Any]], *, has_ended: bool) -> None:
+        """In a new leader: tell those that only report of the ends of epochs that they missed."""
+        for each in filter(leader_only.only_reports, self.all.callbacks):
+            if has_ended and not self._has_begun:
+                each.on_train_begin()
+            for epoch, epoch_logs in epochs:
+                each.on_epoch_end(epoch, dict(epoch_logs))
+            if has_ended:
+                each.on_train_end()
 
     def _by_key(self) -> Iterator[tuple[str, Any]]:
         """By a name that holds even where only the leader has been given some."""

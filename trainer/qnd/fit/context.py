@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_datasets
 from qnd.fit.calls.splitter import Splitter
+from qnd.fit.joining import Joining
 from qnd.fit.reader import Reader
 from qnd.fit.reporting import Reporter, StepCount
 from qnd.fit.resume.checkpoint import Checkpointer
@@ -19,6 +20,7 @@ from qnd.fit.worker_group import WorkerGroup
 @dataclass(kw_only=True)
 class FitContext:
     group: WorkerGroup
+    joining: Joining
     splitter: Splitter
     settings: FitSettings
     workspace: Workspace

@@ -7,9 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.fit import batch_sync
+from qnd.distributed.group import RegroupedError
+from qnd.distributed.state_transfer import JoinPoint
+from qnd.fit import batch_sync, sharding
 from qnd.fit.calls.trial import CallTimer
-from qnd.fit.partial_batches import PartialBatch, PartialIterator, batches_of
+from qnd.fit.partial_batches import ALL_ROWS, PartialBatch, PartialIterator, batches_of
 from qnd.fit.reader import Reader, usable
 from qnd.fit.step_runner import StepRunner, TracedStep
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
@@ -38,68 +40,83 @@ class Feeder:
         self.reader, self.runner = reader, runner
         self._is_split = not reader.is_own_share
         self.rows = 0
-        self._sync = batch_sync.BatchSync(group)
+        self._sync, self._arrival = batch_sync.BatchSync(group), group.tasks.arrival
+        # Of the last read: an error that other tasks may not have met in their own rows.
+        self._failure: Any = None
+        self._is_apart = False
         # The calls that it still takes by itself, those between the last two syncs, and when.
         self._calls_apart, self._interval, self._synced_at = 0, 0, time.monotonic()
 
     def pass_over(self, iterator: Any, *, wants_batch: bool) -> Any:
         return self.reader.pass_over(iterator, self.runner.count, wants_batch=wants_batch)
 
-    def take(self, iterator: Any, *, wants_batches: bool, is_stopping: bool) -> tuple[Any, bool]:
-        """The next call's batches, and whether any task has been told to stop.
-
-        The batches are a list, which is empty at the input's end, or else the iterator itself.
-        """
+    def read(self, iterator: Any, *, wants_batches: bool) -> Any:
+        """The next call's batches: a list, which is empty at the input's end, or the iterator."""
         self.reader.go_on_with(iterator)
+        self._start_over_if_joined()
         group, runner = self._group, self.runner
-        is_apart = self._calls_apart > 0 and runner.step.is_whole
-        self._calls_apart -= is_apart
-        can_read = group.size == 1 or (
-            is_apart and not (runner.step.avoids_xla or isinstance(iterator, PartialIterator))
+        self._is_apart = self._calls_apart > 0 and runner.step.is_whole
+        self._calls_apart -= self._is_apart
+        can_read = not group.is_shared or (
+            self._is_apart and not (runner.step.avoids_xla or isinstance(iterator, PartialIterator))
         )
         if can_read and runner.count > 1 and not wants_batches:
-            group.waits = [{}] if group.size == 1 else ()  # Keras reads within its function.
-            return iterator, is_stopping
-        batches, failure = self._read(iterator, is_apart=is_apart)
-        if is_apart:
-            group.waits = ()
-            return batches, is_stopping
-        return self._agreed(batches, failure, is_stopping=is_stopping)
-
-    def _read(self, iterator: Any, *, is_apart: bool) -> tuple[list[Any], Any]:
-        """The batches, or an error that the other tasks may not have met in their own rows."""
-        timer = self.runner.step.timer = CallTimer()
+            return iterator  # Keras reads within its function.
+        timer, self._failure = CallTimer(), None
+        runner.step.timer = timer
         try:
-            batches = list(itertools.islice(batches_of(iterator), self.runner.count))
+            batches = list(itertools.islice(batches_of(iterator), runner.count))
         except tf.errors.OpError as error:
-            if is_apart or not self._sync.by_sources:
+            if self._is_apart or not self._sync.by_sources:
                 raise
-            return [], error
-        self._group.seconds_for_input += timer.has_read()
-        if batches and isinstance(batches[0], PartialBatch):
-            is_wanted = self._sync.wants_own_rows() and self.runner.takes_own_rows
-            batches[0].decode_ahead(all_rows=not is_wanted)
-        return batches, None
+            batches, self._failure = [], error
+        group.seconds_for_input += timer.has_read()
+        if isinstance(iterator, PartialIterator):
+            is_wanted = self._sync.wants_own_rows() and runner.takes_own_rows
+            iterator.decode_ahead(group.tasks.place if is_wanted else ALL_ROWS)
+        return batches
 
-    def _agreed(self, batches: list[Any], failure: Any, *, is_stopping: bool) -> tuple[Any, bool]:
-        group = self._group
-        is_compared = self._is_split and group.size > 1
+    def _start_over_if_joined(self) -> None:
+        """A task that has arrived knows nothing of what the others have found so far."""
+        if self._arrival != self._group.tasks.arrival:
+            self._sync, self._arrival = batch_sync.BatchSync(self._group), self._group.tasks.arrival
+            self._calls_apart = self._interval = 0
+            self.runner.start_over()
+
+    def agreed(
+        self, batches: Any, at: JoinPoint | None = None, *, saves: bool = False
+    ) -> tuple[Any, bool]:
+        """What all tasks step on, given what `read` gave, and whether the leader `saves` first.
+
+        It raises if the group has changed.
+        """
+        group, failure = self._group, self._failure
+        if self._is_apart or not isinstance(batches, list):
+            group.waits = () if group.is_shared else [{}]
+            return batches, saves and not group.is_shared
+        self._start_over_if_joined()
+        is_compared = self._is_split and group.is_shared
         points = (
             (SyncPoint.NO_STEP, SyncPoint.STEP)
             if self._is_training
             else (SyncPoint.NO_TEST, SyncPoint.TEST)
         )
-        checksums, failure = self._checksums(batches, failure) if is_compared else ((0, 0), None)
-        stops, counts, all_rows, intervals, sources, contents = group.all_gather_batch(
+        checksums, failure = self._checksums(batches, failure) if is_compared else ((0, 0), failure)
+        savers, counts, all_rows, intervals, sources, contents = group.gather_batch(
             points[bool(batches or failure)],
-            is_stopping,
+            saves,
             _FAILED if failure else len(batches),
             _rows(self._model, batches[0]) if batches else 0,
             self._next_interval(),
             *checksums,
+            at=at,
         )
+        if not self._is_split and (group.rank, group.size) != sharding.rank_and_size:
+            group.tasks.give_up("an own_share needs the tasks that it was made for")
+            group.tasks.check()
+            raise RegroupedError
         if _FAILED in counts:
-            raise failure if group.is_alone else _first_of(group, failure)
+            raise _first_of(group, failure) if group.size > 1 else failure
         if odd := first_to_differ(counts):
             raise UserError(
                 f"{group.name(0)} and {group.name(odd)} have batches that differ in "
@@ -113,7 +130,7 @@ class Feeder:
         may_part = is_compared and not (self._sync.has_differed or group.is_alone)
         self._calls_apart = self._interval = intervals[0] if may_part else 0
         self.rows = all_rows[0] if self._is_split else sum(all_rows)
-        return batches, any(stops)
+        return batches, any(savers)
 
     def _checksums(self, batches: list[Any], failure: Any) -> tuple[tuple[int, int], Any]:
         try:

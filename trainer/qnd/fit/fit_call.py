@@ -8,6 +8,9 @@ from typing import Any, NoReturn
 import keras
 
 from qnd.adapter import keras_data, tf_seeds
+from qnd.distributed.group import RegroupedError
+from qnd.distributed.state_transfer import JoinPoint
+from qnd.fit.call_joining import CallJoining
 from qnd.fit.callback_proxy import CallbackProxy
 from qnd.fit.callbacks import Callbacks
 from qnd.fit.calls import streams
@@ -24,9 +27,7 @@ from qnd.fit.settings import STALL_SECS
 from qnd.fit.step_runner import StepRunner
 from qnd.fit.worker_group import SyncPoint
 from qnd.inputs.tuning import tuned
-from qnd.keras_model.rollback import Rollback
 from qnd.process import logs, signals, watchdog
-from qnd.process.errors import PeerLostError
 
 _TRAINING = "training"
 _SYNCED_EVENTS = ("on_epoch_begin", "on_test_begin", "on_epoch_end", "on_train_end")
@@ -47,22 +48,20 @@ class FitCall:
             model, is_lazy=context.settings.lazy_updates, says=self._group.is_leader
         )
         self._synced: ModelSync | None = None
-        self._watch, self._outlasting = ExitStack(), ExitStack()
-        self._rollback: Rollback[int] | None = None
+        self._watch = ExitStack()
         self._examples = self._steps = 0
-        self._is_interrupted = self._is_validating = False
+        self._is_interrupted = self._is_validating = self._has_saved_the_end = False
         self._own_test: Any = None
         self._has_drawn_with_a_seed = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
         group = self._group
-        steering, hearing = group.all_gather(
-            SyncPoint.FIT, self._callbacks.may_steer_batches, self._callbacks.hears_validation
-        )
-        # A callback would take the part of a validation for the whole.
-        self._may_cut_validation = not any(hearing)
-        self._syncs_each_batch = any(steering) and group.size > 1
         self._state = FitState(self._context, self.model, self._arguments, self._callbacks)
+        self._joining = CallJoining(self._context, self._state, self._callbacks)
+        self._joining.begin()
+        # A callback would take the part of a validation for the whole.
+        self._may_cut_validation = not self._joining.hears
+        self._syncs_each_batch = self._joining.steers and group.is_shared
         self._replay, self._position = self._state.replay, self._state.position
         given = self._arguments["x"], self._arguments["validation_data"]
         for data in given:
@@ -72,18 +71,16 @@ class FitCall:
         self._drawn_before, self._draws_before = rng.read(), self._context.splitter.loose_draws
         relay = CallbackProxy(self._callbacks, self)
         self._take_over()
-        # The leader's heartbeat keeps a follower's watchdog quiet, also between epochs.
-        patience = 0 if group.is_leader else self._context.settings.stall_secs
-        following = watchdog.watching(patience, _TRAINING, setting=STALL_SECS)
+        outlasting = group.outlasting() if group.is_leader else nullcontext()
         shuffles = self._context.shuffles.in_fit(keras.tree.flatten(given), self._state.shuffles)
-        with signals.deferred() as self._stop, following, self._watch, self._outlasting, shuffles:
+        with signals.deferred() as self._stop, outlasting, self._watch, shuffles:
             try:
                 with (
                     tf_seeds.drawing_with_a_seed(self._note_draw_with_a_seed),
                     keras_data.dropping_unread_batches(lambda: not self.is_live),
                     keras_data.wrapping_datasets(self._dataset_for),
                     # How far it had read would differ among tasks, and the rest is lost.
-                    keras_data.reading_generators_ahead(group.size == 1),
+                    keras_data.reading_generators_ahead(not group.is_shared),
                 ):
                     fit(self.model, **{**self._arguments, "callbacks": [relay], "verbose": 0})
             finally:
@@ -111,18 +108,17 @@ class FitCall:
         group, feeder = self._group, self._testing if self._is_validating else self._training
         # Python may draw from a generator that the script uses too, so its pace must not change.
         is_fixed = feeder.reader.runs_python or feeder.reader.is_own_share
-        is_shared = group.size > 1 and feeder.runner.is_traced_by_keras
+        is_shared = group.is_shared and feeder.runner.is_traced_by_keras
         if is_fixed or not is_shared or self._context.shuffles.is_in_callback:
             return dataset
         root = self._context.workspace.root
-        return partial_dataset(dataset, group.rank, group.size, root) or dataset
+        return partial_dataset(dataset, root) or dataset
 
     def _take_over(self) -> None:
         self._tables.prepare()
         self.model.make_train_function()
         if self.model.train_function != self._train:
             self._own_train, self.model.train_function = self.model.train_function, self._train
-            self._rollback = None
 
     @property
     def is_live(self) -> bool:
@@ -175,69 +171,97 @@ class FitCall:
             if synced and self._syncs_each_batch:
                 synced.follow_leaders_pace()
             if context.reporter:
-                waits = self._group.waits
+                group, step_logs = self._group, self._position.logs
                 context.reporter.note_gain(is_none=self._training.runner.step.is_whole)
-                context.reporter.stepped(context.step, self._examples, self._position.logs, waits)
+                context.reporter.stepped(
+                    context.step, self._examples, step_logs, group.waits, group.tasks.view
+                )
         elif event == "on_test_batch_end" and self._syncs_each_batch:
             (stops,) = self._group.all_gather(SyncPoint.STEPPED, self.model.stop_evaluating)
             self.model.stop_evaluating = bool(stops[0])
         elif event in _SYNCED_EVENTS and synced:
             synced.follow_leader()
+            if event == "on_epoch_end":
+                self._position.epochs.append((arguments[0], _numbers_in(arguments[1])))
             if event == "on_epoch_end" and arguments[0] == self._arguments["epochs"] - 1:
                 self._state.note_end_of_epochs(synced)
         self._begin_pass(event)
 
     def _train(self, iterator: Any) -> Any:
         replay, context = self._replay, self._context
-        if replay.replaying == Stage.STEP and replay.has_caught_up:
+        while replay.replaying == Stage.STEP and replay.has_caught_up:
+            if self._joining.is_behind:
+                self._catch_up(iterator)
+                continue
             self._resume()
             replay.replaying = None
+            if self._joining.is_expected:
+                self._joining.join(self._join_point(Stage.STEP))
         if replay.replaying:
             return self._replay_step(iterator)
-        is_first = self._synced is None
         # A step that keeps random streams must always go through the same trace.
-        wants_batches = is_first or streams.are_kept_by(self._own_train)
-        batches, must_stop = self._training.take(
-            iterator, wants_batches=wants_batches, is_stopping=bool(self._stop)
-        )
-        if is_first and batches:
-            self._meet(usable(whole_of(batches[0])))
-        if self._synced and self._syncs_each_batch and not must_stop:
-            self._synced.follow_leaders_pace()
-        must_stop |= self._group.is_alone
-        saver = context.checkpointer
-        if must_stop or (self._steps and saver and saver.schedule.is_due(context.step)):
-            self._save(Stage.STEP)
-        if must_stop:
-            self._leave()
-        if not replay.passes[-1].calls:
-            self._watch_for_stalls()
-        step_logs = self._step_or_save(batches)
+        wants_batches = self._synced is None or streams.are_kept_by(self._own_train)
+        read = self._training.read(iterator, wants_batches=wants_batches)
+        while True:
+            if self._stop or self._group.is_alone:
+                self._save(Stage.STEP)
+                self._leave()
+            with self._group.together():
+                batches, step_logs = self._try_to_step(read)
+                break
         self._steps += 1
-        if self._group.is_leader and self._group.size > 1:
-            self._keep_ready_to_save()
         taken = len(batches) if isinstance(batches, list) else self.model.steps_per_execution
         context.steps.value, self._examples = context.step + taken, taken * self._training.rows
         watchdog.beat(_TRAINING)
         return step_logs
 
-    def _step_or_save(self, batches: Any) -> Any:
-        if self._rollback and self._training.runner.step.is_whole:
-            self._rollback.forget()  # Such a step cannot lose a peer halfway.
-        elif self._rollback:
-            self._rollback.renew(self._context.step)
-        with self._group.together():
-            return self._step(self._training, self._own_train, batches)
-        if self._rollback and self._rollback.restore():
+    def _try_to_step(self, read: Any) -> tuple[Any, Any]:
+        """It raises if the group has changed, and has then changed nothing itself."""
+        context, saver = self._context, self._context.checkpointer
+        is_due = bool(self._steps and saver and saver.schedule.is_due(context.step))
+        point = self._join_point(Stage.STEP) if self._group.tasks.survives else None
+        batches, saves = self._training.agreed(read, point, saves=is_due)
+        if self._synced is None and batches:
+            self._meet(usable(whole_of(batches[0])))
+        if self._synced and self._syncs_each_batch:
+            self._synced.follow_leaders_pace()
+        if saves and saver:
             self._save(Stage.STEP)
-        return self._leave()
+        elif saves and point:
+            self._state.note_files()
+        if self._group.is_alone:
+            raise RegroupedError
+        if not self._replay.passes[-1].calls:
+            self._watch_for_stalls()
+        return batches, self._step(self._training, self._own_train, batches)
 
-    def _keep_ready_to_save(self) -> None:
-        """After a step, since only the first has made all variables."""
-        if self._steps == 1:
-            self._outlasting.enter_context(self._group.outlasting())
-        if self._synced and not self._rollback:
-            self._rollback = Rollback(self._synced.variables(), is_for_one_step=True)
+    def _join_point(self, stage: Stage) -> JoinPoint:
+        def read() -> Any:
+            assert self._synced
+            spool = self._context.workspace.spool
+            return self._state.read(self._synced, stage, self._streams(), spool)
+
+        return self._joining.point(stage, self._streams, read, lambda: self._can_hand_on(stage))
+
+    def _can_hand_on(self, stage: Stage) -> bool:
+        """Until it can, the tasks go on with those that are there."""
+        if not self._state.has_stepped or self._training.runner.eager_state.is_unknown:
+            return False
+        view = self._group.tasks.view
+        can_go_on = view.is_enough if stage == Stage.STEP else view.has_leader
+        if (hidden := self._hidden_state()) and not can_go_on:
+            self._group.tasks.give_up(f"no task can join fit number {self._number}: {hidden}")
+        return not hidden
+
+    def _catch_up(self, iterator: Any = None) -> None:
+        """For a newcomer that has come as far as it was told: all that can be done beforehand."""
+        self._load_streams()
+        self._joining.prepare()
+        if self._training.reader.iterator is iterator:
+            self._training.reader.catch_up()
+        self._joining.ask_again()
+        for each in (self._training, self._testing):
+            each.reader.note_replay()
 
     def _step(self, feeder: Feeder, own: Callable[[Any], Any], batches: Any) -> Any:
         try:
@@ -250,7 +274,7 @@ class FitCall:
 
     def _watch_for_stalls(self) -> None:
         self._watch.close()
-        if self._group.is_leader and self._group.size > 1:
+        if self._group.is_shared:
             patience = self._context.settings.stall_secs
             self._watch.enter_context(watchdog.watching(patience, _TRAINING, setting=STALL_SECS))
 
@@ -297,9 +321,11 @@ class FitCall:
             replay.passes.pop()
             self._save(Stage.VALIDATION, go_back())
             self._leave()
-        if self.is_live and self._context.reporter:
+        if self.is_live:
             self._position.validation = self._context.step, results
-            self._context.reporter.validated(*self._position.validation)
+            self._position.validations.append((self._context.step, _numbers_in(results)))
+            if self._context.reporter:
+                self._context.reporter.validated(*self._position.validation)
         return results
 
     def _bookmark(self) -> Callable[[], Any]:
@@ -322,14 +348,10 @@ class FitCall:
                 raise StopIteration
             return {}
         wants_batches = not self._testing.rows or streams.are_kept_by(own)
-        batches, self._is_interrupted = self._testing.take(
-            iterator,
-            wants_batches=wants_batches,
-            is_stopping=bool(self._stop) and self._may_cut_validation,
-        )
-        if not (self._is_interrupted or self._group.is_alone):
+        read = self._testing.read(iterator, wants_batches=wants_batches)
+        while not (self._group.is_alone or (self._stop and self._may_cut_validation)):
             with self._group.together():
-                return self._step(self._testing, own, batches)
+                return self._step(self._testing, own, self._testing.agreed(read)[0])
         if not self._may_cut_validation:
             self._leave()
         self._is_interrupted = True
@@ -340,28 +362,45 @@ class FitCall:
         if self._context.checkpointer:
             self._context.checkpointer.schedule.wait()
         self._stop.honour()
-        raise PeerLostError(self._group.cluster.task)
+        raise self._group.tasks.loss
 
     def _finish(self) -> None:
         context = self._context
         if not self._synced:
             return
+        while self._joining.is_behind:
+            self._catch_up()
         context.lineage = self._state.lineage()
         if self._replay.replaying:
             self._resume()
             if self._arguments["steps_per_epoch"]:
                 context.unread.append((self._arguments["x"], self._training.reader))
-            logs.say(f"fit number {self._number} had finished before: going on with its result")
-            return
+            if not self._joining.is_expected:
+                logs.say(f"fit number {self._number} had finished before: going on with its result")
+                return
+            self._joining.join(self._join_point(Stage.RETURN))
+        self._save_the_end()
+        # Followers hold the state until a leader has had its chance to save it.
+        point = self._join_point(Stage.RETURN) if self._group.tasks.survives else None
+        self._group.all_gather(SyncPoint.RETURN, at=point)
+        self._save_the_end()
+        self._state.hand_to_followers()
+
+    def _save_the_end(self) -> None:
+        context, saver = self._context, self._context.checkpointer
         is_needed = self._stop or self._group.is_alone or self._state.has_one
+        # A newcomer could not make such a call again by itself.
+        is_needed = is_needed or self._joining.has_told or self._training.reader.is_own_share
         # A call that ends unsaved is simply made again, and a script may make thousands.
-        if context.checkpointer and (
-            is_needed or context.checkpointer.schedule.can_afford_another()
+        if (
+            saver
+            and not self._has_saved_the_end
+            and (is_needed or saver.schedule.can_afford_another())
         ):
+            self._has_saved_the_end = True
             self._save(Stage.RETURN)
         if context.reporter:
             context.reporter.flush()
-        self._state.hand_to_followers()
 
     def _save(self, stage: Stage, places: Any = None) -> None:
         reporter = self._context.reporter
@@ -393,11 +432,18 @@ class FitCall:
         """Those that Keras has made for the steps."""
         return {"train": self._own_train} | ({"test": self._own_test} if self._own_test else {})
 
-    def _resume(self) -> None:
-        assert self._synced
+    def _load_streams(self) -> None:
         with self._training.runner.tracing():
             for name, own in self._functions().items():
                 streams.load(own, self._state.streams.get(name, []), self._context.splitter)
+
+    def _resume(self) -> None:
+        assert self._synced
+        self._load_streams()
         self._state.resume(self._synced, self._training.reader)
         if self._replay.replaying in (Stage.STEP, Stage.VALIDATION):
             self._watch_for_stalls()
+
+
+def _numbers_in(results: Mapping[str, Any] | None) -> dict[str, float]:
+    return {name: value for name, value in (results or {}).items() if isinstance(value, float)}

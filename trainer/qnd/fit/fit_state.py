@@ -1,4 +1,4 @@
-"""What the save of one call of `fit` holds, and how each part of it is put back."""
+"""The state of one call of `fit`, for a save or for a peer, and how each part is put back."""
 
 import functools
 import json
@@ -20,6 +20,7 @@ from qnd.fit.resume.fingerprint import Fingerprint
 from qnd.fit.resume.replay import Pass, Replay, Stage
 from qnd.fit.resume.run_record import RECORD
 from qnd.fit.resume.timestamps import Timestamps
+from qnd.fit.workdir.blobs import Blobs
 from qnd.keras_model import metrics, state
 from qnd.process import logs, watchdog
 
@@ -35,6 +36,9 @@ class FitProgress:
     logs: Mapping[str, Any] = field(default_factory=dict)
     # The step and the results of the last one.
     validation: tuple[int, Any] | None = None
+    # The logs of each epoch and the results of each validation, which a new leader reports.
+    epochs: list[tuple[int, Any]] = field(default_factory=list)
+    validations: list[tuple[int, Any]] = field(default_factory=list)
 
 
 class FitState:
@@ -54,8 +58,18 @@ class FitState:
             root=context.workspace.root,
         )
         self._before_end: tuple[state.Values, dict[str, Any]] | None = None
-        self._values = context.group.tell(self._load() if context.checkpointer else None)
-        record = json.loads(self._values[RECORD]) if self._values else {}
+        self.replay, self.position = Replay(), FitProgress()
+        self._values: state.Values = {}
+        self._record: Mapping[str, Any] = {}
+        # The files that a save of the leader's may hold.
+        self._noted_files: set[str] = set()
+        self.saved: state.Values = self._load() if context.checkpointer else {}
+        self.has_one = bool(self.saved)
+
+    def begin_with(self, values: state.Values) -> None:
+        """Those of a save, of a peer, or none."""
+        context, arguments, self._values = self._context, self._arguments, values
+        record = json.loads(values[RECORD]) if values else {}
         self._timestamps.follow(record.get("timestamps", {}))
         if record and self.fingerprint.begins_elsewhere(record):
             self._leave_to_the_script(record)
@@ -65,14 +79,21 @@ class FitState:
             earlier = (name for name in self._values if name.startswith(_BEFORE_END))
             own = {name.removeprefix(_BEFORE_END): self._values[name] for name in earlier}
             self._values = ChainMap(own, self._values)  # type: ignore[arg-type]
-        self._record = record
         self._began = record.get("began") or [context.step, arguments["initial_epoch"]]
-        self.replay = Replay(
-            [Pass(**each) for each in record.get("passes", ())],
-            Stage(record["stage"]) if record else None,
-        )
-        self.position = FitProgress()
-        self.has_one = bool(record)
+        self.has_one &= bool(record)
+        self._aim_at(record)
+
+    def go_on_to(self, values: state.Values) -> None:
+        """For a replay that has caught up, and is given a later state."""
+        self._values = values
+        self._timestamps.follow((record := json.loads(values[RECORD])).get("timestamps", {}))
+        self._aim_at(record)
+        self._context.shuffles.follow(self.shuffles)
+
+    def _aim_at(self, record: Mapping[str, Any]) -> None:
+        self._record = record
+        self.replay.earlier = [Pass(**each) for each in record.get("passes", ())]
+        self.replay.replaying = Stage(record["stage"]) if record else None
         self.streams: Mapping[str, Any] = record.get("streams", {})
         self.shuffles: Sequence[int] = record.get("shuffles", ())
         self.was_stopping = bool(record.get("stops"))
@@ -94,7 +115,9 @@ class FitState:
             logs.say(
                 f"fit number {context.calls} starts again, since the training before it has changed"
             )
-        return {} if is_stale else values
+            return {}
+        context.checkpointer.latest[context.call_name] = values.checkpoint
+        return values
 
     def _leave_to_the_script(self, record: Mapping[str, Any]) -> None:
         """It has loaded its own checkpoint. As under `python`, it finds the files that it wrote."""
@@ -117,7 +140,6 @@ class FitState:
     def _restore_files(self, record: Mapping[str, Any]) -> None:
         self._context.workspace.restore(
             record["files"],
-            self._context.group.share,
             renamed=self._timestamps.renamed,
             left_over=record.get("stamped", ()),
         )
@@ -135,7 +157,7 @@ class FitState:
         may_change = self._callbacks.hears_the_end or keras_optimizers.averages_of(
             self._model.optimizer
         )
-        if self._context.checkpointer and may_change:
+        if may_change and (self._context.checkpointer or self._context.group.tasks.survives):
             values = synced.read()
             self._before_end = (
                 values,
@@ -145,10 +167,59 @@ class FitState:
     def begin_replay(self) -> None:
         keras_data.set_first_epoch(self._model, self._record.get("first_epoch"))
 
-    def save(self, synced: ModelSync, stage: Stage, streams: Any) -> None:
+    def note_files(self) -> None:
+        """When the leader saves. A new leader must not bring back those that have gone since."""
+        self._noted_files.update(self._context.workspace.changes())
+
+    def describe(self, stage: Stage, streams: Any) -> dict[str, Any]:
+        """All that a replay needs to come this far."""
+        record = self.fingerprint.record() | {
+            "stage": stage,
+            "epoch": self.position.epoch,
+            "passes": list(map(vars, self.replay.passes)),
+            "first_epoch": keras_data.first_epoch_of(self._model),
+            "stops": bool(self._model.stop_training),
+            "streams": streams,
+            "shuffles": self._context.shuffles.read(),
+            "parent": self._parent,
+            "began": self._began,
+        }
+        return record | {"lineage": self.lineage()} if stage == Stage.RETURN else record
+
+    def read(self, synced: ModelSync, stage: Stage, streams: Any, into: Blobs) -> state.Values:
+        """The script's files go `into` the output for a save, and into the spool for a peer."""
         context, position = self._context, self.position
-        has_stepped = any(each.calls for each in self.replay.passes)
-        if not (context.checkpointer and context.reporter and has_stepped):
+        values = synced.read() | {state.STEP: np.int64(context.step)}
+        metric_values = [each.numpy() for each in metrics.variables_of(self._model)]
+        progress = [position.logs, position.validation, metric_values]
+        record: dict[str, Any] = self.describe(stage, streams) | {
+            "callbacks": self._callbacks.state(values),
+            "generators": rng.read(),
+            "progress": callback_state.encode(progress, values),
+            "files": context.workspace.keep(self._files, into),
+        }
+        written = context.workspace.written
+        record["timestamps"], record["stamped"] = self._timestamps.record(written)
+        if into is context.workspace.spool:
+            record["files"] = dict.fromkeys(self._noted_files.difference(written)) | record["files"]
+            reports = [position.epochs, position.validations]
+            record["reports"] = callback_state.encode(reports, values)
+        if stage == Stage.RETURN and self._before_end:
+            earlier, record["before_end"] = self._before_end
+            values |= {
+                _BEFORE_END + name: value
+                for name, value in earlier.items()
+                if name not in values or not np.array_equal(value, values[name])
+            }
+        return values | {RECORD: json.dumps(record).encode()}
+
+    @property
+    def has_stepped(self) -> bool:
+        return any(each.calls for each in self.replay.passes)
+
+    def save(self, synced: ModelSync, stage: Stage, streams: Any) -> None:
+        context = self._context
+        if not (context.checkpointer and context.reporter and self.has_stepped):
             return
         reporter = context.reporter
 
@@ -156,37 +227,7 @@ class FitState:
             if synced.has_nan():
                 return None
             reporter.flush()
-            values = synced.read() | {state.STEP: np.int64(context.step)}
-            metric_values = [each.numpy() for each in metrics.variables_of(self._model)]
-            progress = [position.logs, position.validation, metric_values]
-            record = self.fingerprint.record() | {
-                "stage": stage,
-                "epoch": position.epoch,
-                "passes": list(map(vars, self.replay.passes)),
-                "first_epoch": keras_data.first_epoch_of(self._model),
-                "stops": bool(self._model.stop_training),
-                "callbacks": self._callbacks.state(values),
-                "generators": rng.read(),
-                "streams": streams,
-                "progress": callback_state.encode(progress, values),
-                "shuffles": context.shuffles.read(),
-                "files": context.workspace.keep(self._files),
-                "parent": self._parent,
-                "began": self._began,
-            }
-            record["timestamps"], record["stamped"] = self._timestamps.record(
-                context.workspace.written
-            )
-            if stage == Stage.RETURN:
-                record["lineage"] = self.lineage()
-            if stage == Stage.RETURN and self._before_end:
-                earlier, record["before_end"] = self._before_end
-                values |= {
-                    _BEFORE_END + name: value
-                    for name, value in earlier.items()
-                    if name not in values or not np.array_equal(value, values[name])
-                }
-            return values | {RECORD: json.dumps(record).encode()}
+            return self.read(synced, stage, streams, context.workspace.blobs)
 
         watchdog.beat("saving")
         report = functools.partial(reporter.progress.saved, context.step)
@@ -200,7 +241,12 @@ class FitState:
         stage = self.replay.replaying
         if reader.runs_python:
             read_ahead.wait()
+        is_from_a_peer = "reports" in record
+        own = json.loads(self.saved[RECORD]) if is_from_a_peer and self.saved else {}
+        if own:
+            self._take_leaders_part(own)
         self._restore_files(record)
+        self.note_files()
         context.shuffles.catch_up()
         context.has_gone_on |= stage != Stage.RETURN
         callbacks = _renamed(record["callbacks"], self._timestamps.renamed)
@@ -229,9 +275,40 @@ class FitState:
                 variable.assign(value)
         context.steps.value, self._values = int(values[state.STEP]), {}
         if context.reporter:
-            context.reporter.resumed(context.step, position.logs.get("loss"))
-            if position.validation:
-                context.reporter.validated(*position.validation, is_new=False)
+            loss = position.logs.get("loss")
+            context.reporter.resumed(context.step, loss, is_saved=not is_from_a_peer)
+        if is_from_a_peer:
+            self._take_reports(values, own.get("epoch", 0))
+        elif context.reporter and position.validation:
+            context.reporter.validated(*position.validation, is_new=False)
+        self.saved = {}
+        context.workspace.spool.keep_only(())
+
+    def _take_leaders_part(self, own: Mapping[str, Any]) -> None:
+        """In a new leader: the files and callbacks that no follower has, as of its last save."""
+        context, theirs = self._context, self._record
+        self._timestamps.follow(own.get("timestamps", {}))
+        renamed = self._timestamps.renamed
+        known = set(map(renamed, theirs["files"]))
+        files = {name: x for name, x in own["files"].items() if renamed(name) not in known}
+        self._restore_files({**own, "files": files})
+        callbacks = {k: v for k, v in own["callbacks"].items() if k not in theirs["callbacks"]}
+        self._callbacks.load(_renamed(callbacks, renamed), self.saved)
+        if context.checkpointer and int(self.saved[state.STEP]) > int(self._values[state.STEP]):
+            context.checkpointer.supersede(context.call_name)
+
+    def _take_reports(self, values: state.Values, saved_epoch: int) -> None:
+        position, record, reporter = self.position, self._record, self._context.reporter
+        position.epochs, position.validations = callback_state.decode(record["reports"], values)
+        if "before_end" in record:
+            names = (name for name in values if name.startswith(_BEFORE_END))
+            earlier = {name.removeprefix(_BEFORE_END): values[name] for name in names}
+            self._before_end = earlier, record["before_end"]
+        if reporter:
+            missed = [each for each in position.epochs if each[0] >= saved_epoch]
+            self._callbacks.make_up_for(missed, has_ended=record["stage"] == Stage.RETURN)
+            for step, results in position.validations[-max(1, len(missed)) :]:
+                reporter.validated(step, results)
 
     def load_generators(self, reader: Reader) -> None:
         """Not those of the input, which has drawn again, and may have been ahead when saved."""
@@ -246,15 +323,14 @@ class FitState:
 
     def hand_to_followers(self) -> None:
         """The script goes on with what its callbacks hold, and with its random generators."""
-        group = self._context.group
-        if group.size == 1:
-            return
-        if group.is_leader:
+
+        def read() -> state.Values:
             arrays: dict[str, Any] = {}
             record = [self._callbacks.state(arrays), rng.read()]
-            group.tell(arrays | {RECORD: json.dumps(record).encode()})
-        else:
-            callbacks, drawn = json.loads((told := group.tell(None))[RECORD])
+            return arrays | {RECORD: json.dumps(record).encode()}
+
+        if told := self._context.group.tell(read):
+            callbacks, drawn = json.loads(told[RECORD])
             self._callbacks.load(callbacks, told)
             rng.load(drawn)
 

@@ -1,6 +1,7 @@
 """Sets a task up around the script, and has Keras' `fit` go through qnd."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,13 +9,16 @@ from typing import Any
 from qnd.adapter import keras_models, keras_seeds, tf_datasets
 from qnd.contracts.cluster import Cluster
 from qnd.contracts.config import RunConfig
-from qnd.distributed import rendezvous
+from qnd.contracts.membership import Standing
+from qnd.distributed import messages
+from qnd.distributed.group import Group
 from qnd.fit import ending, keras_functions, sharding, unsupported
 from qnd.fit.callbacks import verbosity
 from qnd.fit.calls.own_loop import OwnLoop
 from qnd.fit.calls.splitter import Splitter
 from qnd.fit.context import FitContext
 from qnd.fit.fit_call import FitCall
+from qnd.fit.joining import Joining
 from qnd.fit.parent import Handover
 from qnd.fit.reporting import Reporter, StepCount
 from qnd.fit.resume import data_digest, loop_saves
@@ -25,10 +29,11 @@ from qnd.fit.trackers import leader_only
 from qnd.fit.workdir import dataset_caches, write_hooks
 from qnd.fit.workdir.outside import OutsideWrites
 from qnd.fit.workdir.workspace import Workspace
-from qnd.fit.worker_group import SyncPoint, WorkerGroup
+from qnd.fit.worker_group import WorkerGroup
 from qnd.process import logs, signals
 from qnd.runtime import seeding, startup
 from qnd.storage import background
+from qnd_api import variables
 
 # A follower's failure stops the leader, which may be writing files on its way to the same error.
 _LEADERS_SECONDS = 20
@@ -83,7 +88,9 @@ def running(
         checkpointer.finish()
         reporter.close()
         _sum_up(context, reporter, has_a_loop=own_loop.has_steps)
-    context.group.all_gather(SyncPoint.END)
+    context.joining.end()
+    if context.group.tasks.survives:
+        context.group.tasks.declare(Standing.FINISHING)
 
 
 def _divert_outside_writes(outside: OutsideWrites) -> None:
@@ -101,23 +108,27 @@ def _join(
     config = RunConfig(model_dir=settings.output_dir, cluster=cluster)
     workspace, journal, steps = handover.workspace, handover.scratch / "journal", StepCount()
     checkpointer = reporter = keeper = None
-    seed, links = 0, list[Any]()
     if run := handover.run:
-        leader_only.report_as_the_leader(settings.output_dir)
+        leader_only.report_as_the_leader(settings.output_dir, run)
         checkpointer, reporter = Checkpointer(settings, workspace, run), Reporter(config)
-        seed, keeper = run.seed(), loop_saves.LoopSaves(checkpointer, reporter, steps)
-        loop_saves.fetch(journal, workspace.blobs, run.loop)
+        keeper = loop_saves.LoopSaves(checkpointer, reporter, steps)
     else:
         leader_only.leave_reporting_to_the_leader(str(handover.scratch / "reports"))
-    if len(cluster.trainers) > 1:
-        seed, links = rendezvous.barrier(cluster, seed)
-        loop_saves.share(journal, links, cluster.task, is_leader=cluster.is_leader)
+    tasks = Group(cluster, settings.stall_secs)
+    group = WorkerGroup(cluster, tasks)
+    joining = Joining(group, workspace, checkpointer)
+    seed = joining.start(journal)
     startup.prepare(config)
-    group, own_loop = WorkerGroup(cluster, links), OwnLoop(journal.open("r+b"), keeper)
-    sharding.rank_and_size = group.rank, group.size
+    if tasks.is_shared and tasks.has_joined:
+        _declare(group)
+    own_loop = OwnLoop(journal.open("r+b"), keeper, steps)
+    splitter = Splitter(group, own_loop, always_splits=settings.always_splits)
+    joining.attach(own_loop, splitter)
+    sharding.rank_and_size = tasks.place
     context = FitContext(
         group=group,
-        splitter=Splitter(group, own_loop, always_splits=settings.always_splits),
+        joining=joining,
+        splitter=splitter,
         settings=settings,
         workspace=workspace,
         script=script.digest(),
@@ -126,6 +137,17 @@ def _join(
         steps=steps,
     )
     return context, own_loop, seed
+
+
+def _declare(group: WorkerGroup) -> None:
+    """NCCL's sums cannot start again, so a job that has asked for GPUs restarts in place."""
+    while True:
+        with group.together():
+            gpus = messages.total(group.tasks, os.environ.get(variables.GPUS, "0") not in ("", "0"))
+            break
+    group.tasks.declare(Standing.FIXED if gpus else Standing.SURVIVING)
+    if not group.tasks.survives:
+        group.use_gpus_together()
 
 
 def _sum_up(context: FitContext, reporter: Reporter, *, has_a_loop: bool) -> None:
@@ -173,7 +195,7 @@ class _ModelMethods:
             context.failures += 1
             raise
         finally:
-            self._call = None
+            self._call, context.joining.finished_calls = None, context.calls
 
     def _evaluate(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
         arguments |= arguments.pop("kwargs")
@@ -183,6 +205,6 @@ class _ModelMethods:
             return self._predict(original, model, arguments)
 
     def _predict(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
-        if self._context.group.size > 1 and sharding.is_own_share(arguments["x"]):
+        if self._context.group.is_shared and sharding.is_own_share(arguments["x"]):
             logs.warn("outside fit, an own_share is only this task's part of the data")
         return original(model, **arguments | {"verbose": verbosity(arguments["verbose"])})

@@ -126,7 +126,5 @@ class ModelSync:
         group = self._group
         stops, sums = group.all_gather(point, self.model.stop_training, checksum)
         self.model.stop_training = bool(stops[0])
-        if first_to_differ(sums) is not None:
-            values = group.tell(self.read() if group.is_leader else None)
-            if not group.is_leader:
-                self.load(values)
+        if first_to_differ(sums) is not None and (values := group.tell(self.read)):
+            self.load(values)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from qnd.adapter import tf_datasets, tf_functions, tf_pipelines
 from qnd.inputs.tuning import unconverted
 from qnd.keras_model.step import graph, partition, schedule
-from qnd.keras_model.step.emitter import Emitter, Tensors
+from qnd.keras_model.step.emitter import Emitter, Tensors, either
 from qnd.keras_model.step.layouts import NotSplittableError
 from qnd.keras_model.step.partition import ROWS, Batch, Reach
 from qnd.keras_model.step.shards import LocalShares, Share
@@ -39,7 +39,7 @@ class Deferred:
 
 @dataclass(frozen=True)
 class Rewritten:
-    # Its elements are a batch's sources, and all of its rows or only the task's own.
+    # Its elements are a batch's sources, some of its rows, and the number of the first of those.
     dataset: Any
     # From sources: the rows as they are batched, and the batch after all later maps.
     decode: Function
@@ -47,9 +47,9 @@ class Rewritten:
 
 
 class Rewriter:
-    def __init__(self, rank: int, size: int, wants_all: Any) -> None:
-        """While the variable `wants_all` is true, the batches that are made have all rows."""
-        self._rank, self._size, self._wants_all = rank, size, wants_all
+    def __init__(self, place: Any) -> None:
+        """The variable holds the rank and the size that the next batches are decoded for."""
+        self._place = place
 
     def rewrite(self, dataset: Any) -> Rewritten | None:
         """None if that could change the batches, or would save nothing."""
@@ -66,9 +66,6 @@ class Rewriter:
             return Rewritten(stage(inner.dataset), inner.decode, inner.whole)
         return self._mapped(inner, function)
 
-    def _share(self, sources: Sequence[Any]) -> Share:
-        return Share.even(tf.shape(sources[0])[0], self._rank, self._size)
-
     def _batched(self, rows: Any, batch: tf_pipelines.Stage) -> Rewritten | None:
         deferred = _deferred(rows)
         if not (deferred.is_costly and _has_one_shape(rows) and _has_one_shape(deferred.sources)):
@@ -84,13 +81,13 @@ class Rewriter:
             )
 
         def decode_own(*element: Any) -> Any:
-            share = self._share(sources := tf.nest.flatten(element))
-            is_all = self._wants_all.read_value() | (share.rows < self._size)
-            first, count = (
-                tf.where(is_all, 0, share.first),
-                tf.where(is_all, share.rows, share.count),
-            )
-            return tuple(sources), tuple(decode([x[first : first + count] for x in sources]))
+            sources = tf.nest.flatten(element)
+            rows, (rank, size) = tf.shape(sources[0])[0], tf.unstack(self._place.read_value())
+            # With fewer rows than tasks, each takes all. A size of 0 asks for one row.
+            is_split = (size > 0) & (size <= rows)
+            share = Share.even(rows, tf.where(is_split, rank, 0), tf.where(is_split, size, 1))
+            first, count = share.first, tf.where(tf.equal(size, 0), 1, share.count)
+            return tuple(sources), tuple(decode([x[first : first + count] for x in sources])), first
 
         return Rewritten(batch(deferred.sources).map(unconverted(decode_own)), decode, decode)
 
@@ -109,19 +106,18 @@ class Rewriter:
         ):
             return None
 
-        def on_own(sources: Any, rows: Any) -> Any:
-            share = self._share(sources)
+        def on_own(sources: Any, rows: Any, first: Any) -> Any:
+            share = Share(first, tf.shape(rows[0])[0], tf.shape(sources[0])[0])
             tensors: Tensors = {(x, ROWS): [y] for x, y in zip(given, rows, strict=True)}
             captured = zip(loaded.inputs[len(given) :], function.captured_inputs, strict=True)
             tensors |= {(x, None): tf.identity(y) for x, y in captured}
 
-            def split() -> Any:
+            def split() -> list[Any]:
                 Emitter(LocalShares([share]), None).emit(plan, steps.waves, tensors)
-                return [0, *(tensors[each, ROWS][0] for each in loaded.outputs)]
+                return [tensors[each, ROWS][0] for each in loaded.outputs]
 
-            is_all = tf.equal(tf.shape(rows[0])[0], share.rows)
-            _, *made = tf.cond(is_all, lambda: [0, *_called(function, rows)], split)
-            return sources, tuple(made)
+            is_all = tf.equal(share.count, share.rows)
+            return sources, tuple(either(is_all, lambda: _called(function, rows), split)), first
 
         return Rewritten(
             inner.dataset.map(unconverted(on_own)),

@@ -16,24 +16,27 @@ from qnd.fit.own_rows import Rewriter, Rewritten
 from qnd.keras_model.step.propagation import can_exchange
 from qnd.keras_model.step.shards import Share
 
+# In place of a task's rank and size: for a batch that is needed whole, and for one that is skipped.
+ALL_ROWS, ONE_ROW = (0, 1), (0, 0)
+
 
 class PartialDataset:
     """What Keras iterates over in place of the script's dataset."""
 
-    def __init__(self, original: Any, rewritten: Rewritten, wants_all: Any, root: str) -> None:
+    def __init__(self, original: Any, rewritten: Rewritten, place: Any, root: str) -> None:
         self.element_spec = original.element_spec
         self._dataset = tf_pipelines.standing_for(rewritten.dataset, original)
-        self._wants_all, self._has_all = wants_all, True
+        self._variable, self._place = place, ALL_ROWS
         self._rewritten, self._root = rewritten, re.escape(root)
 
     def __iter__(self) -> "PartialIterator":
         return PartialIterator(self, iter(self._dataset))
 
-    def decode_ahead(self, *, all_rows: bool) -> None:
+    def decode_ahead(self, place: tuple[int, int]) -> None:
         """For the batches that it has not read yet."""
-        if all_rows != self._has_all:
-            self._has_all = all_rows
-            self._wants_all.assign(all_rows)
+        if place != self._place:
+            self._place = place
+            self._variable.assign(place)
 
     def _traced(self, function: Any) -> Any:
         specs = self._dataset.element_spec[0]
@@ -61,14 +64,14 @@ class PartialDataset:
 
 
 @functools.lru_cache(2)  # For training and validation, which a script may fit on many times.
-def partial_dataset(dataset: Any, rank: int, size: int, root: str) -> PartialDataset | None:
+def partial_dataset(dataset: Any, root: str) -> PartialDataset | None:
     """`root` is the task's working directory, by which its files' names differ from others'."""
     # What nobody foresaw must end slow and right.
     with suppress(Exception), tf.device("CPU:0"):
-        wants_all = tf.Variable(True, trainable=False)
+        place = tf.Variable(ALL_ROWS, trainable=False)
         can_gather = all(map(can_exchange, tf.nest.flatten(dataset.element_spec)))
-        if rewritten := can_gather and Rewriter(rank, size, wants_all).rewrite(dataset):
-            return PartialDataset(dataset, rewritten, wants_all, root)
+        if rewritten := can_gather and Rewriter(place).rewrite(dataset):
+            return PartialDataset(dataset, rewritten, place, root)
     return None
 
 
@@ -77,14 +80,14 @@ atexit.register(partial_dataset.cache_clear)
 
 
 class PartialBatch:
-    def __init__(self, dataset: PartialDataset, sources: Sequence[Any], own: Sequence[Any]) -> None:
+    def __init__(
+        self, dataset: PartialDataset, sources: Sequence[Any], own: Sequence[Any], first: Any
+    ) -> None:
         self._dataset, self._sources = dataset, sources
         # Its flat tensors, with the task's own rows or with all.
         self.own, self.rows = own, int(sources[0].shape[0])
-        self.has_all = own[0].shape[0] == self.rows
-
-    def decode_ahead(self, *, all_rows: bool) -> None:
-        self._dataset.decode_ahead(all_rows=all_rows)
+        self.share = Share(int(first), int(own[0].shape[0]), self.rows)
+        self.has_all = self.share.count == self.rows
 
     @functools.cached_property
     def whole(self) -> Any:
@@ -97,8 +100,9 @@ class PartialBatch:
     def checksum_of_a_row(self) -> int:
         return checksums.of_tensors(self._dataset.first_row(self._sources))
 
-    def is_right(self, share: Share) -> bool:
+    def is_right(self) -> bool:
         """Whether the task's rows are those that it would have cut from the whole."""
+        share = self.share
         wanted = (x[share.first : share.first + share.count] for x in tf.nest.flatten(self.whole))
         return all(
             a.shape == b.shape and np.allclose(np.float64(a), np.float64(b), equal_nan=True)
@@ -110,7 +114,7 @@ class PartialIterator:
     """Gives whole batches to whoever does not ask for its `batches`."""
 
     def __init__(self, dataset: PartialDataset, elements: Any) -> None:
-        self.element_spec = dataset.element_spec
+        self.element_spec, self.decode_ahead = dataset.element_spec, dataset.decode_ahead
         self.batches: Iterator[PartialBatch] = map(lambda x: PartialBatch(dataset, *x), elements)  # noqa: C417
 
     def __next__(self) -> Any:

@@ -18,13 +18,15 @@ import tensorflow as tf
 
 from qnd.adapter import tf_datasets
 from qnd.fit import sharding
-from qnd.fit.partial_batches import batches_of
+from qnd.fit.partial_batches import ONE_ROW, PartialIterator, batches_of
 from qnd.fit.resume import read_ahead, rng, shuffles
 from qnd.fit.resume.input_state import InputState
 from qnd.fit.resume.replay import Pass, Replay
 from qnd.process import logs, watchdog
 
 _WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
+# The batches that are read ahead of those must then be decoded again.
+_FEW_BATCHES = 4
 
 
 class LazyDataset:
@@ -68,10 +70,16 @@ class Reader:
         self._started: list[Pass] = []
         # Which of the global random generators it draws from, as far as a replay has seen.
         self.draws_from: set[int] = set()
-        starts = [each for each in replay.earlier if each.start and each.start["kind"] == kind]
+        self._reads = False
+        self.note_replay()
+
+    def note_replay(self) -> None:
+        """Whenever it has been told how far to go."""
+        passes = self._replay.earlier
+        starts = [each for each in passes if each.start and each.start["kind"] == self._kind]
         self._last = starts[-1] if starts else None
-        self._reads = bool(replay.earlier) and self._must_read_all()
-        if self._reads:
+        if passes and not self._reads and self._must_read_all():
+            self._reads = True
             logs.say("reading fit's input again from its start, since no save holds its state")
 
     @property
@@ -152,6 +160,8 @@ class Reader:
 
     def catch_up(self) -> None:
         """Read what a replay has passed over."""
+        if self._owed > _FEW_BATCHES and isinstance(self.iterator, PartialIterator):
+            self.iterator.decode_ahead(ONE_ROW)
         for _ in itertools.islice(batches_of(self.iterator), self._owed) if self._owed else ():
             watchdog.beat("training")
         self._owed = 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps, Waits
+from qnd.contracts.membership import View
 from qnd.process import logs
 from qnd.storage import paths
 from qnd.storage.summaries import Summaries
@@ -28,13 +29,17 @@ class Reporter:
         self._curves: actions.Summarize | None = None
         self._validation_curves: Summaries | None = None
 
-    def resumed(self, step: int, loss: float | None) -> None:
+    def resumed(self, step: int, loss: float | None, *, is_saved: bool = True) -> None:
+        """A step that is not saved has come from a peer."""
         shares = self.progress.shares
         self.progress = ProgressTracker(
             step=step, steps=None, resumed_from=step, config=self._config
         )
         self.progress.shares = shares
         self.progress.loss = loss
+        if not is_saved:
+            self.progress.checkpoint = None
+            self.progress.reach(step)
 
     def note_gain(self, *, is_none: bool) -> None:
         """Whether splitting the step has been found to gain nothing."""
@@ -46,7 +51,12 @@ class Reporter:
         self.progress.tasks_needed = 1 if is_none else None
 
     def stepped(
-        self, step: int, examples: int, logs: Mapping[str, Any], waits: Sequence[Waits]
+        self,
+        step: int,
+        examples: int,
+        logs: Mapping[str, Any],
+        waits: Sequence[Waits],
+        view: View | None = None,
     ) -> None:
         before, shares = self.progress.step, self.progress.shares
         # Made only now, since it has TensorBoard forget all that comes later.
@@ -60,6 +70,7 @@ class Reporter:
             summary=b"" if self._curves.wants_summary(step) else None,
             scalars=scalars,
             waits=waits,
+            view=view,
         )
         self.progress.add(steps)
         self._curves.after(steps)

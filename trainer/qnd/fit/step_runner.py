@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_datasets
+from qnd.distributed.group import RegroupedError
 from qnd.fit import keras_functions
 from qnd.fit.calls import streams
 from qnd.fit.calls.eager_state import EagerState
@@ -21,6 +22,7 @@ from qnd.fit.partial_batches import PartialBatch, whole_of
 from qnd.fit.worker_group import WorkerGroup
 from qnd.keras_model import building
 from qnd.keras_model.step import fused_adam
+from qnd.keras_model.step.shards import Share
 
 _OPTIMIZERS = "qnd_optimizers"
 
@@ -57,7 +59,7 @@ class StepRunner:
         # Why a save could not bring these steps back as they were, if so.
         self.hidden_state: str | None = None
         self.step = FitStep(f"fit's {'step' if is_training else 'validation'}")
-        self.step.avoids_xla = tables.are_by_rows(is_shared=group.size > 1)
+        self.step.avoids_xla = tables.are_by_rows(is_shared=group.is_shared)
         self.step.has_one_trace = self._has_one_trace
         # For Keras' current function: the calls of each trace, and the trace for a batch's shapes.
         self._own: Any = None
@@ -70,11 +72,15 @@ class StepRunner:
 
     @property
     def takes_own_rows(self) -> bool:
-        return not self.step.is_whole and any(each.takes_own_rows for each in self._usual())
+        usual = self._usual()
+        return bool(usual and usual.takes_own_rows and not self.step.is_whole)
 
-    def _usual(self) -> list[SharedFunction]:
-        """The trace that most batches go through, if there is one."""
-        return [max(self._calls, key=self._calls.__getitem__)] if self._calls else []
+    def _usual(self) -> SharedFunction | None:
+        """The trace that most batches go through."""
+        return max(self._calls, key=self._calls.__getitem__, default=None)
+
+    def start_over(self) -> None:
+        self._calls, self._known, self.step.is_whole = Counter(), {}, False
 
     @property
     def count(self) -> int:
@@ -82,12 +88,18 @@ class StepRunner:
         return int(self._model.steps_per_execution) if self._is_keras_own else 1
 
     def run(self, own: Callable[[Any], Any], batches: Any, source: Any, *, is_split: bool) -> Any:
-        """`own` is the function that Keras has made, and `source` the batches' iterator."""
+        """`own` is the function that Keras has made, and `source` the batches' iterator.
+
+        It raises a `RegroupedError` only if it has changed nothing.
+        """
         if self.is_traced_by_keras and isinstance(batches, list):
             if own is not self._own:
                 self._own, self._calls, self._known = own, Counter(), {}
             self.step.timer.has_agreed()
-            return [self._step(own, each, source, is_split=is_split) for each in batches][-1]
+            step_logs = self._step(own, batches[0], source, is_split=is_split)
+            for each in batches[1:]:
+                step_logs = self._step_anyway(own, each, source, is_split=is_split)
+            return step_logs
         with self.tracing():
             if not self._is_keras_own:
                 return self._run_own_function(own, batches, source)
@@ -95,6 +107,15 @@ class StepRunner:
                 with self.eager_state.in_step(), self._splitter.meeting(True):
                     return self._each(own, batches)
             return own(batches)
+
+    def _step_anyway(
+        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool
+    ) -> Any:
+        while True:
+            try:
+                return self._step(own, batch, source, is_split=is_split)
+            except RegroupedError:
+                self._group.leave_if_over()
 
     def _step(self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool) -> Any:
         """Keras takes longer to choose a trace than a small model to run it, so that is kept."""
@@ -104,16 +125,20 @@ class StepRunner:
         shared, places = self._known.get(key) or (None, [])
         if not shared:
             logs_ = self._through_keras(own, whole_of(batch), source, key, is_split=is_split)
-        elif is_partial and not batch.has_all and shared.takes_own_rows and not step.is_whole:
+        elif is_partial and self._is_own(batch) and shared.takes_own_rows and not step.is_whole:
             logs_ = self._splitter.call_again(step, shared, [flat[x] for x in places], batch.rows)
         else:
             flat = tf.nest.flatten(batch.whole) if is_partial else flat
             logs_ = self._splitter.call_again(step, shared, [flat[x] for x in places])
         if step.called and not step.is_whole:
             self._calls[step.called] += 1
-            step.is_whole = step.called.trial.has_lost and self._usual() == [step.called]
+            step.is_whole = step.called.trial.has_lost and self._usual() is step.called
         step.timer, step.inputs = CallTimer(), ()
         return logs_
+
+    def _is_own(self, batch: PartialBatch) -> bool:
+        """Whether it was decoded for the share that this task has now."""
+        return not batch.has_all and batch.share == Share.even(batch.rows, *self._group.tasks.place)
 
     def _through_keras(
         self, own: Callable[[Any], Any], batch: Any, source: Any, key: Any, *, is_split: bool
@@ -176,7 +201,7 @@ class StepRunner:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """For a block in which Keras may trace the step."""
-        is_shared = self._group.size > 1
+        is_shared = self._group.is_shared
         with (
             self._tables.by_rows(is_shared=is_shared),
             fused_adam.in_one_pass() if is_shared else nullcontext(),
@@ -189,7 +214,7 @@ class StepRunner:
         return [own(iter([whole_of(each)])) for each in batches][-1]
 
     def _run_own_function(self, own: Callable[[Any], Any], batches: list[Any], source: Any) -> Any:
-        if self._group.size > 1:
+        if self._group.is_shared:
             kind = "train" if self._is_training else "test"
             self._group.say_once(f"the model's own make_{kind}_function runs whole in every task")
         if not (self._relay and self._relay.source is source):

@@ -33,7 +33,7 @@ def _check_variable(name: str, value: str) -> None:
 
 
 def check_model(model: Any, group: WorkerGroup) -> None:
-    if group.size == 1:
+    if not group.is_shared:
         return
     if building.has_strategy(model):
         raise UserError(_own_strategy(type(model.distribute_strategy).__name__))
@@ -56,7 +56,7 @@ def watching(group: WorkerGroup) -> Iterator[None]:
     main_module.add_audit_hook(audit)
 
     def class_for(name: str) -> type | None:
-        return _stand_in(name) if group.size > 1 or name.startswith("ParameterServer") else None
+        return _stand_in(name) if group.is_shared or name.startswith("ParameterServer") else None
 
     with tf_strategies.replacing_strategies(class_for):
         yield

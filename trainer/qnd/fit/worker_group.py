@@ -2,24 +2,27 @@
 
 import enum
 import functools
-import socket
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+
+import tensorflow as tf
 
 from qnd.adapter import tf_context
 from qnd.contracts.cluster import Cluster
 from qnd.contracts.engine import EXCHANGE, INPUT, Waits
-from qnd.distributed import all_reduce, broadcast, collectives
+from qnd.distributed import all_reduce, broadcast, collectives, messages
+from qnd.distributed.group import Group, RegroupedError
 from qnd.distributed.meeting import Meeting
+from qnd.distributed.state_transfer import Donor, JoinPoint
 from qnd.engines.keras import starting
-from qnd.keras_model import rollback, state
-from qnd.keras_model.step import batches
+from qnd.keras_model import state
 from qnd.process import logs
-from qnd.process.errors import PeerLostError, UserError
+from qnd.process.errors import UserError
 from qnd.runtime import gpus, startup
+from qnd_api import variables
 
-_NUMBERS = 8
+_NUMBERS = 9
 
 
 class SyncPoint(enum.Enum):
@@ -27,7 +30,6 @@ class SyncPoint(enum.Enum):
 
     FIT = "starts a fit"
     MODEL = "has built its model"
-    TRACE = "has traced a step"
     TRIAL = "has timed a call"
     STEP = "has a training batch"
     BATCH = "compares a batch"
@@ -36,6 +38,7 @@ class SyncPoint(enum.Enum):
     TEST = "has a validation batch"
     NO_TEST = "has no validation batch left"
     EPOCH = "is between epochs"
+    RETURN = "ends a fit"
     END = "has come to the script's end"
 
 
@@ -43,29 +46,54 @@ _POINTS = list(SyncPoint)
 
 
 class WorkerGroup:
-    def __init__(self, cluster: Cluster, links: Sequence[socket.socket] = ()) -> None:
-        self.cluster = cluster
-        self.rank, self.size = cluster.trainers.index(cluster.task), len(cluster.trainers)
-        self.is_leader = self.rank == 0
-        # Only a leader is left alone, within `outlasting`. It goes on to where it can save.
-        self.is_alone = self._outlasts = False
+    """The first task decides for all. That is the leader, unless the leader is lost."""
+
+    def __init__(self, cluster: Cluster, tasks: Group) -> None:
+        self._cluster, self.tasks = cluster, tasks
+        self.is_leader, self.is_shared = tasks.is_leader, tasks.is_shared
+        self._outlasts = False
         # Each task's, as of the last batch.
         self.waits: Sequence[Waits] = [{}]
-        self.seconds_for_input = 0.0
-        self.meeting = Meeting(self.rank, self.size, links)
-        if self.size > 1:
-            # As late as can be, so that the script may still set TensorFlow's threads and devices.
-            tf_context.before_context_starts(functools.partial(collectives.connect, cluster))
+        self.seconds_for_input = self._seconds_in_syncs = 0.0
+        self.meeting, self.donor = Meeting(tasks), Donor(tasks)
+        self._has_gpus = [0]
 
-    @functools.cached_property
-    def _tasks(self) -> all_reduce.Communicator:
-        return all_reduce.Communicator(
-            all_reduce.new_group(), self.rank, self.size, "/device:CPU:0"
-        )
+    def use_gpus_together(self) -> None:
+        """For a group that is fixed. Any other sums on its CPUs."""
+
+        def connect() -> None:
+            has_gpu = "GPU" in starting.local_devices()[0]
+            with self.together():
+                (self._has_gpus,) = messages.table(self.tasks, has_gpu)
+                if all(self._has_gpus):
+                    collectives.connect(self._cluster, self.tasks)
+
+        # As late as can be, so that the script may still set TensorFlow's threads and devices.
+        tf_context.before_context_starts(connect)
+
+    @property
+    def rank(self) -> int:
+        return self.tasks.rank
+
+    @property
+    def size(self) -> int:
+        return self.tasks.size
+
+    @property
+    def is_alone(self) -> bool:
+        """Only a leader is left so, within `outlasting`. It goes on to where it can save."""
+        return self.tasks.is_over
+
+    @property
+    def may_split(self) -> bool:
+        """An elastic job's last task keeps to the split graph, which is the one that is ready."""
+        tasks = self.tasks
+        return tasks.size > 1 or (tasks.view.is_elastic and self.is_shared)
 
     @property
     def can_share_calls(self) -> bool:
-        return not self.is_alone and self._has_one_device
+        is_in_a_group = self.is_shared and self.tasks.has_joined and not self.is_alone
+        return is_in_a_group and self._has_one_device
 
     @functools.cached_property
     def _has_one_device(self) -> bool:
@@ -78,74 +106,90 @@ class WorkerGroup:
         device, *others = starting.local_devices()
         if not self._has_one_device:
             raise UserError(
-                f"{self.cluster.task} sees {1 + len(others)} GPUs, and a fit that is shared among "
-                "tasks uses one in each: give each task one GPU and add workers, or run one task"
+                f"{self.tasks.task} sees {1 + len(others)} GPUs, and a trainer that shares a fit "
+                f"uses one: ask for them with --gpus, or set {variables.TRAINERS}"
             )
-        (has_gpu,) = self._tasks.table_now("GPU" in device)
-        sums_on = gpus.device_to_sum_on(device, has_gpu, [1] * self.size)
-        return all_reduce.Communicator(
-            all_reduce.new_group(), self.rank, self.size, device, sums_on
-        )
+        sums_on = device if all(self._has_gpus) else gpus.CPU
+        key = all_reduce.new_group()
+        return all_reduce.Communicator(key, *self.tasks.place, device, sums_on, self.tasks)
 
     def reporting_lost_peers(self) -> AbstractContextManager[None]:
-        if self.size == 1:
+        if not self.is_shared:
             return nullcontext()
-        return startup.reporting_lost_peers(self.cluster.task, "a peer")
+        return startup.reporting_lost_peers(self._cluster.task, "a peer")
 
     @contextmanager
     def outlasting(self) -> Iterator[None]:
         """For a block in which the leader has steps to save."""
         self._outlasts = True
         try:
-            with rollback.hearing_of_lost_peers():
+            with self.tasks.saving_if_over():
                 yield
         finally:
             self._outlasts = False
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For a block of sums. If a peer is lost, it raises or else leaves the leader alone."""
+        """For a block of sums, which a change of the group ends. Its caller then tries again."""
+        self.leave_if_over()
         try:
-            with self.reporting_lost_peers():
-                yield
-        except PeerLostError:
-            if not self._outlasts:
-                raise
-            self.is_alone = True
+            yield
+        except RegroupedError:
+            self.leave_if_over()
 
-    def all_gather(self, point: SyncPoint, *numbers: int) -> list[Sequence[int]]:
+    def leave_if_over(self) -> None:
+        if self.tasks.is_over and not self._outlasts:
+            raise self.tasks.loss
+
+    def all_gather(
+        self, point: SyncPoint, *numbers: int, at: JoinPoint | None = None
+    ) -> list[Sequence[int]]:
         """For each number, what each task has said. All must be at the same point."""
-        if self.size > 1 and not self.is_alone:
-            if point in (SyncPoint.FIT, SyncPoint.END):
-                self.meeting.reach_barrier()
+        while True:
             with self.together():
-                return self._all_gather(point, numbers)
-        return [[int(number)] for number in numbers]
+                return self.try_to_gather(point, *numbers, at=at)
 
-    def in_sums(self) -> float:
-        """The seconds that this task has waited for the others so far."""
-        return self._tasks.seconds() + self.member.seconds()
-
-    def all_gather_batch(self, point: SyncPoint, *numbers: int) -> list[Sequence[int]]:
-        """The same as `all_gather`, and it brings `waits` up to date."""
-        if self.size == 1 or self.is_alone:
-            self.waits = [{INPUT: self.seconds_for_input}] if self.size == 1 else ()
-            return self.all_gather(point, *numbers)
-        own = all_reduce.as_micros({INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
-        *said, inputs, sums = self.all_gather(point, *numbers, *own)
-        self.waits = () if self.is_alone else all_reduce.from_micros(inputs, sums)
-        return said
-
-    def _all_gather(self, point: SyncPoint, numbers: Sequence[int]) -> list[Sequence[int]]:
-        padding = [0] * (_NUMBERS - len(numbers))
-        points, *columns = self._tasks.table_now(_POINTS.index(point), *numbers, *padding)
+    def try_to_gather(
+        self, point: SyncPoint, *numbers: int, at: JoinPoint | None = None
+    ) -> list[Sequence[int]]:
+        """The same, but it raises if the group has changed, or has stood by `at` a join point."""
+        if not self.is_shared:
+            return [[int(number)] for number in numbers]
+        if point in (SyncPoint.FIT, SyncPoint.END):
+            tf.constant(0)  # What must happen as TensorFlow starts comes first in all tasks.
+            self.meeting.reach_barrier()
+        wish = bool(at and self.rank == 0 and self.donor.wants_pause(at))
+        padding, started = [0] * (_NUMBERS - len(numbers)), time.monotonic()
+        points, wishes, *columns = messages.table(
+            self.tasks, _POINTS.index(point), wish, *numbers, *padding
+        )
+        self._seconds_in_syncs += time.monotonic() - started
         if (odd := first_to_differ(points)) is not None:
             raise UserError(
                 f"{self.name(0)} {_POINTS[points[0]].value} where {self.name(odd)} "
                 f"{_POINTS[points[odd]].value}: all tasks need the same number of batches, "
                 "and the same calls of fit"
             )
+        if at and wishes[0]:
+            self.donor.stand_by(at)
+            raise RegroupedError
         return list(columns[: len(numbers)])
+
+    def in_sums(self) -> float:
+        """The seconds that this task has waited for the others so far."""
+        return self._seconds_in_syncs + self.member.seconds()
+
+    def gather_batch(
+        self, point: SyncPoint, *numbers: int, at: JoinPoint | None
+    ) -> list[Sequence[int]]:
+        """The same as `try_to_gather`, and it brings `waits` up to date."""
+        if not self.is_shared:
+            self.waits = [{INPUT: self.seconds_for_input}]
+            return self.try_to_gather(point, *numbers)
+        own = all_reduce.as_micros({INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
+        *said, inputs, sums = self.try_to_gather(point, *numbers, *own, at=at)
+        self.waits = () if self.is_alone else all_reduce.from_micros(inputs, sums)
+        return said
 
     def say_once(self, text: str) -> None:
         """What all tasks find alike."""
@@ -153,34 +197,21 @@ class WorkerGroup:
             logs.say_once(text)
 
     def name(self, rank: int) -> str:
-        return str(self.cluster.trainers[rank])
+        return list(self.tasks.view.addresses)[rank]
 
-    def tell(self, values: state.Values | None) -> state.Values:
-        """The leader's values, in every task."""
-        if self.size > 1 and not self.is_alone:
+    def tell(self, read: Callable[[], state.Values]) -> state.Values | None:
+        """What the first task reads, in each of the others."""
+        while self.size > 1:
             with self.together():
-                return broadcast.send_values(
-                    self._tasks, (values or {}) if self.is_leader else None
-                )
-        return values or {}
-
-    def batches_of_all(self, own: Sequence[Any], spec: Any) -> list[Any]:
-        """By rank. Empty if a peer is lost."""
-        if not self.is_alone:
-            with self.together():
-                return batches.from_all_tasks(self._tasks, own, spec)
-        return []
+                if self.rank:
+                    return broadcast.send_values(self.tasks, None)
+                broadcast.send_values(self.tasks, read())
+                break
+        return None
 
     def texts_of_all(self, own: str) -> list[str]:
-        """By rank."""
-        return [each.decode() for each in self._tasks.all_gather(own.encode())]
-
-    def share(self, piece: bytes | None) -> bytes:
-        return (
-            self._tasks.broadcast(None if piece is None else [piece])[0]
-            if self.size > 1
-            else piece or b""
-        )
+        """By rank. It raises if the group has changed."""
+        return [each.decode() for each in messages.all_gather(self.tasks, own.encode())]
 
 
 def first_to_differ(said: Sequence[int]) -> int | None:

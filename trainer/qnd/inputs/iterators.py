@@ -23,10 +23,15 @@ def iterating(dataset: Any) -> Iterator[Any]:
     try:
         yield iterator
     finally:
-        (handle,) = tf.nest.flatten(iterator, expand_composites=True)
-        with suppress(tf.errors.OpError), tf.device(handle.device):
-            nothing = tf.data.experimental.to_variant(tuned(dataset.take(0)))
-            tf.raw_ops.MakeIterator(dataset=nothing, iterator=handle)
+        with suppress(tf.errors.OpError):
+            restart(iterator, tuned(dataset.take(0)))
+
+
+def restart(iterator: Any, dataset: Any) -> None:
+    """Have it read this from now on, also in the graphs that hold it. Keep the dataset alive."""
+    (handle,) = tf.nest.flatten(iterator, expand_composites=True)
+    with tf.device(handle.device):
+        tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset), iterator=handle)
 
 
 def next_batch(returned: Any) -> tuple[Any, list[Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.contracts.config import RunConfig
-from qnd.contracts.data_position import DataPosition
+from qnd.contracts.data_position import OWN, WHOLE, DataPosition
 from qnd.contracts.engine import InputFn
 from qnd.contracts.spec import ModeKeys
 from qnd.inputs import pipeline
@@ -23,8 +23,6 @@ from qnd.inputs.source_fn import SourceFn, call_input_fn, some_seed
 from qnd.inputs.tuning import tuned
 from qnd.process import logs
 
-# `DataPosition.data` of a plain function: it gives all tasks the same batches, or each its own.
-_WHOLE, _OWN = "whole", "own"
 _UNKNOWN = -1
 
 
@@ -72,7 +70,7 @@ class TrainingInput:
         if self.is_plain:
             distinct = set(fingerprints)
             is_whole = len(distinct) <= 1 and _UNKNOWN not in distinct
-            data = _WHOLE if is_whole else f"{_OWN} {readers}"
+            data = WHOLE if is_whole else f"{OWN} {readers}"
             if readers > 1 and _UNKNOWN not in distinct:
                 logs.say(
                     "input_fn gives all tasks the same batches, so they take them in turn"
@@ -108,7 +106,7 @@ class TrainingInput:
             self._source,
             shard=shard,
             shards=len(position.offsets),
-            shares_itself=position.data.startswith(_OWN),
+            shares_itself=position.is_each_readers_own,
             seed=position.seed + shard,
         )
         built = pipeline.build(source, reader_state)

@@ -27,6 +27,11 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        return cls(host.strip("[]"), int(port))
+
 
 def wait_for(
     what: str,
@@ -55,6 +60,34 @@ def is_listening(address: Address) -> bool:
     except OSError:
         return False
     return True
+
+
+def receive(sock: socket.socket, count: int) -> bytes:
+    """Exactly so many bytes."""
+    pieces = []
+    while count:
+        if not (piece := sock.recv(count, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        pieces.append(piece)
+        count -= len(piece)
+    return b"".join(pieces)
+
+
+def bind(address: Address) -> socket.socket:
+    """On every interface, unless the address is a loopback one."""
+    host = address.host if is_loopback(address.host) else ""
+    is_dual = not host and socket.has_dualstack_ipv6()
+    sock = socket.socket(socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET)
+    # While it does not listen, it keeps the port from all but those who are told of it.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if is_dual:
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    try:
+        sock.bind((host, address.port))
+    except OSError:
+        sock.close()
+        raise
+    return sock
 
 
 def keep_alive(sock: socket.socket) -> None:

@@ -2,11 +2,10 @@
 
 import functools
 import os
-import select
 import shutil
+import socket
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,8 +20,10 @@ _LASTING = "lasting"
 _LOST_WORKER = "lost-worker"
 # For the steps of the workers that are left.
 _LANDING_SECONDS = 0.5
-# A named pipe, so that the supervisor can tell whether anyone listens.
-_LOST_PEER = "lost-peer"
+# A socket, for the channel for membership.
+_LINK = "link"
+
+_crashes = [as_step(os.environ.get(variables.CRASHES)) or 0]
 
 
 def prepare(folder: Path) -> None:
@@ -33,23 +34,38 @@ def prepare(folder: Path) -> None:
             path.unlink(missing_ok=True)
         elif path.name != _LASTING:
             shutil.rmtree(path, ignore_errors=True)
-    os.mkfifo(folder / _LOST_PEER)
 
 
 def has_stepped(folder: Path) -> bool:
     return (folder / _STEPPED).exists()
 
 
-def tell_of_lost_peer(folder: Path) -> bool:
-    """Returns whether the trainer listens."""
+@contextmanager
+def _link_in(folder: Path | str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        pipe = os.open(folder / _LOST_PEER, os.O_WRONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    with suppress(OSError):
-        os.write(pipe, b"!")
-    os.close(pipe)
-    return True
+        yield f"/proc/self/fd/{descriptor}/{_LINK}"
+    finally:
+        os.close(descriptor)
+
+
+def listen(folder: Path) -> socket.socket:
+    """Only this user can reach the folder."""
+    listener = socket.socket(socket.AF_UNIX)
+    with _link_in(folder) as path:
+        listener.bind(path)
+    listener.listen()
+    return listener
+
+
+def connect() -> socket.socket | None:
+    if not (folder := scratch()):
+        return None
+    sock = socket.socket(socket.AF_UNIX)
+    with _link_in(folder) as path:
+        sock.connect(path)
+    return sock
 
 
 def tell_of_lost_worker(folder: Path) -> None:
@@ -97,7 +113,11 @@ def has_ever_stepped() -> bool:
 
 
 def crashes() -> int | None:
-    return as_step(os.environ.get(variables.CRASHES)) or None
+    return _crashes[0] or None
+
+
+def note_crashes(count: int) -> None:
+    _crashes[0] = count
 
 
 def note_script(pid: int) -> None:
@@ -116,31 +136,3 @@ def note_step() -> None:
     if folder := scratch():
         Path(folder, _STEPPED).touch()
         Path(folder, _LASTING, _STEPPED).touch()
-
-
-@contextmanager
-def hearing_of_lost_peers(then: Callable[[], None]) -> Iterator[None]:
-    """For a block with steps to save. Elsewhere a trainer that has lost a peer is killed."""
-    if not (folder := scratch()):
-        yield
-        return
-    # Open for writing too, so that it can be woken.
-    pipe = os.open(Path(folder, _LOST_PEER), os.O_RDWR | os.O_NONBLOCK)
-    done = threading.Event()
-
-    def listen() -> None:
-        watch = select.poll()
-        watch.register(pipe, select.POLLIN)
-        if watch.poll() and not done.is_set():
-            then()
-
-    listener = threading.Thread(target=listen, name="qnd-supervisor-link", daemon=True)
-    listener.start()
-    try:
-        yield
-    finally:
-        done.set()
-        with suppress(OSError):
-            os.write(pipe, b".")
-        listener.join()
-        os.close(pipe)

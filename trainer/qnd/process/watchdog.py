@@ -11,7 +11,7 @@ from qnd.process import exits, logs
 from qnd.process.errors import StalledError
 
 _last_beat = (0.0, "")
-_alarms: list[Callable[[], None]] = []
+_excuses: list[Callable[[], bool]] = []
 
 
 def beat(doing: str, extra_seconds: float = 0) -> None:
@@ -26,15 +26,20 @@ def extend() -> None:
     beat(doing, max(since - time.monotonic(), 0))
 
 
-def on_stall(alarm: Callable[[], None]) -> None:
-    """Have it called first, since the last words may hang on whatever the work hangs on."""
-    _alarms.append(alarm)
+def postpone(seconds: float) -> None:
+    """These were spent waiting for peers."""
+    global _last_beat
+    since, doing = _last_beat
+    _last_beat = max(since, min(since + seconds, time.monotonic())), doing
+
+
+def excuse(is_waiting: Callable[[], bool]) -> None:
+    """While it holds, the work waits for peers, which have watchdogs of their own."""
+    _excuses.append(is_waiting)
 
 
 def give_up(why: str) -> NoReturn:
     """From any thread."""
-    for alarm in _alarms:
-        alarm()
     faulthandler.dump_traceback(logs.error_descriptor(), all_threads=True)
     exits.abort(StalledError(why))
 
@@ -46,6 +51,8 @@ def watching(timeout: float, doing: str, setting: str = "--stall_timeout_secs") 
 
     def watch() -> None:
         while not done.wait(_last_beat[0] + timeout - time.monotonic()):
+            if any(is_waiting() for is_waiting in _excuses):
+                extend()
             since, stalled = _last_beat
             if time.monotonic() - since >= timeout:
                 give_up(

@@ -1,57 +1,28 @@
 """Decides, in the leader's supervisor, when the tasks start anew and who takes part. It has no I/O.
 
-Supervisors exchange states, not events: each says how it is, and the leader says how all should be.
+Within a round whose trainers survive, it leaves their comings and goings to `Views`.
 """
 
+import dataclasses
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from qnd.contracts.membership import Standing, View
+from qnd.supervisor.reports import Order, Report
+from qnd.supervisor.views import Views
 from qnd_api import exit_codes
 from qnd_api.progress import RoundLine
 
 # Tasks that start together are ready at about the same time, and each new round costs a start.
 GATHER_SECONDS = 3.0
+# For followers that have outlived a leader to find its successor, whose name a cache may deny.
+SURVIVORS_SECONDS = 10.0
 # A job with ps needs no worker, but one that has not asked to go without any waits this long.
 LATE_WORKER_SECONDS = 30.0
 # Then the trouble may be in the pods themselves, such as a GPU that is in a bad state.
 MAX_FRUITLESS_ROUNDS = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """One supervisor's state."""
-
-    task: str
-    # Tells it from the supervisors that had this task before.
-    supervisor: str
-    # Where its trainer will listen in the next round. None until it is ready to start one.
-    address: str | None = None
-    # The last round that it has started a trainer for.
-    round: str | None = None
-    running: bool = False
-    # Set only if the trainer ended of itself.
-    exit_code: int | None = None
-    leaving: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """How all supervisors should be. A trainer of any other round is killed."""
-
-    round: str | None = None
-    addresses: Mapping[str, str] = field(default_factory=dict)
-    # Each task's supervisor. One that has taken another's place waits for a round of its own.
-    members: Mapping[str, str] = field(default_factory=dict)
-    crashes: int = 0
-    # The leader's script has succeeded.
-    over: bool = False
-    # The supervisor whose trainer's error is its own, and no effect of another fault.
-    failed: str | None = None
-
-    def includes(self, task: str, supervisor: str) -> bool:
-        return self.members.get(task) == supervisor
 
 
 class Ending(Enum):
@@ -73,15 +44,17 @@ class _Round:
     # A supervisor has gone or is going, which explains every exit. The planner counts that.
     is_disturbed: bool = False
     regroups: bool = False
+    has_survivors: bool = False
 
 
 class Rounds:
-    def __init__(self, tasks: Sequence[str], *, leader: str, min_workers: int | None) -> None:
-        self._tasks, self._leader = tasks, leader
-        self._has_ps = any(task.startswith("ps") for task in tasks)
-        self._is_elastic = min_workers is not None
-        usual = 0 if self._has_ps else sum(map(_is_worker, tasks))
-        self._min_workers = usual if min_workers is None else min_workers
+    def __init__(
+        self, tasks: Sequence[str], *, leader: str, min_workers: int | None, follows: bool = False
+    ) -> None:
+        """It `follows` another supervisor if the leader's task has had one before."""
+        self._leader, self._follows = leader, follows
+        self.resize(tasks, min_workers)
+        self._views: Views | None = None
         # The one under way, or the last.
         self._round = _Round()
         self._enough_since: float | None = None
@@ -91,13 +64,26 @@ class Rounds:
         self.has_lost_a_worker = False
         self.line = RoundLine(round=0, tasks=0)
 
+    def resize(self, tasks: Sequence[str], min_workers: int | None) -> None:
+        self.tasks = tasks
+        self._has_ps = any(task.startswith("ps") for task in tasks)
+        self._is_elastic = min_workers is not None
+        usual = 0 if self._has_ps else sum(map(_is_worker, tasks))
+        self._min_workers = usual if min_workers is None else min_workers
+        trainers = [task for task in tasks if not task.startswith("ps")]
+        self._wanted = View(
+            tasks=trainers,
+            needed=max(1, self._min_workers + (not _is_worker(self._leader))),
+            is_elastic=self._is_elastic,
+        )
+
     @property
     def is_hopeless(self) -> bool:
         return self._fruitless >= MAX_FRUITLESS_ROUNDS
 
     def missing(self, reports: Mapping[str, Report]) -> list[str]:
-        ready = self._ready(reports)
-        return [task for task in self._tasks if task not in ready]
+        there = {*self._ready(reports), *self.order.addresses}
+        return [task for task in self.tasks if task not in there]
 
     def note_step(self) -> None:
         self._round.has_stepped, self._fruitless = True, 0
@@ -106,16 +92,86 @@ class Rounds:
         """`reports` are those of the supervisors that are in touch, the leader's own among them."""
         if self.order.over:
             return
+        if not self._round.id:
+            self._adopt(reports, now)
+        if self._views and not self.ending and self._outlives(self._views, reports, now):
+            return
         own, states = reports[self._leader], self._observe(reports)
         if not self.order.round:
             self._form(reports, now)
         elif own.round == self.order.round and not own.running:
             over = own.exit_code == exit_codes.SUCCESS
-            self.order = Order(round=self.order.round, over=True) if over else Order()
-            self.ending = None
+            self.order = self._finished() if over else Order()
+            self.ending = self._views = None
         elif self.ending != Ending.PEER_LOST:
             self.ending = self._reason_to_end(states, self._ready(reports)) or self.ending
             self._round.regroups |= self.ending == Ending.REGROUP
+
+    def _finished(self) -> Order:
+        """The members end by themselves, and a newcomer has come too late."""
+        view = self.order.view
+        kept = view.addresses if view and not self._has_ps else self.order.addresses
+        return dataclasses.replace(self.order, addresses=kept, over=True)
+
+    def _adopt(self, reports: Mapping[str, Report], now: float) -> None:
+        """The round of followers that have outlived the leader."""
+        for each in reports.values():
+            if each.has_state and each.round and each.view:
+                self._round = _Round(id=each.round, has_stepped=True)
+                until = now + SURVIVORS_SECONDS
+                self._views = Views(each.view, each.view.addresses, gather_until=until)
+                self.line = RoundLine(round=1, tasks=0)
+                return
+
+    def _outlives(self, views: Views, reports: Mapping[str, Report], now: float) -> bool:
+        """Whether the round goes on, whatever has happened to its trainers."""
+        current = self._round
+        reports = {task: each for task, each in reports.items() if task in self.tasks}
+        if views.is_gathering(reports, now):
+            self.order = Order(round=current.id, addresses=dict(views.addresses), view=views.view)
+            return True
+        members = views.members(reports)
+        standings = {each.state.standing for each in members.values()}
+        if not any(each.has_state for each in members.values()) and not current.has_survivors:
+            return False
+        current.has_survivors = True
+        ours = {t: x for t, x in reports.items() if x.trainer == views.addresses.get(t, "")}
+        current.members = {task: each.supervisor for task, each in ours.items()}
+        ended = {t: x.exit_code for t, x in ours.items() if x.exit_code is not None}
+        errors = [code for code in ended.values() if code and not exit_codes.is_transient(code)]
+        if ended.get(self._leader) == exit_codes.SUCCESS or Standing.FIXED in standings:
+            current.members = {t: x.supervisor for t, x in members.items()}
+            self.order = dataclasses.replace(self.order, addresses=views.view.addresses)
+            self._views = None
+            return False
+        gives_up = any(each.state.standing == Standing.GIVING_UP for each in ours.values())
+        if errors or gives_up or views.is_hopeless or not members:
+            self._end_round(reports, has_leader=self._leader in members)
+        elif Standing.FINISHING not in standings:
+            views.advance(reports, self._wanted, now)
+            self._follow(views)
+        return True
+
+    def _end_round(self, reports: Mapping[str, Report], *, has_leader: bool) -> None:
+        self._round.is_disturbed, self._views = False, None
+        self._observe(reports)
+        if has_leader:
+            self.ending = Ending.PEER_LOST
+        else:
+            self.order = Order()
+
+    def _follow(self, views: Views) -> None:
+        line = dataclasses.replace(self.line, tasks=len(views.view.addresses))
+        for task, code in views.crashes:
+            line = dataclasses.replace(line, crashes=line.crashes + 1, blame=task, exit_code=code)
+        views.crashes.clear()
+        self.line = line
+        self.order = Order(
+            round=self._round.id,
+            addresses=dict(views.addresses),
+            view=views.view,
+            crashes=line.crashes,
+        )
 
     def _observe(self, reports: Mapping[str, Report]) -> dict[str, Report | None]:
         """Each member's state in this round."""
@@ -143,7 +199,7 @@ class Rounds:
     ) -> Ending | None:
         done = {task for task, s in states.items() if s and s.exit_code == exit_codes.SUCCESS}
         lost = {task for task, s in states.items() if not (s and s.running)} - done
-        leaving = {task for task, s in states.items() if s and s.leaving} - done
+        leaving = {t for t, s in states.items() if s and (s.leaving or t not in self.tasks)} - done
         self.has_lost_a_worker = bool(lost)
         if not all(map(self._can_be_spared, lost)):
             return Ending.PEER_LOST
@@ -194,13 +250,18 @@ class Rounds:
         )
         members = {task: reports[task].supervisor for task in ready}
         self._round = _Round(id=uuid.uuid4().hex, members=members)
-        self.order = Order(round=self._round.id, addresses=ready, members=members, crashes=crashes)
+        trainers = {task: ready[task] for task in self._wanted.tasks if task in ready}
+        view = dataclasses.replace(
+            self._wanted, number=1, id=self._round.id[:12], addresses=trainers
+        )
+        self.order = Order(round=self._round.id, addresses=ready, view=view, crashes=crashes)
+        self._views = Views(view, ready)
 
     def _seconds_to_gather(self, ready: Collection[str]) -> float:
-        if len(ready) == len(self._tasks):
+        if len(ready) == len(self.tasks):
             return 0
         if self._is_elastic:
-            return 0 if self._round.members else GATHER_SECONDS
+            return 0 if self._round.id else SURVIVORS_SECONDS if self._follows else GATHER_SECONDS
         return LATE_WORKER_SECONDS
 
     def _can_be_spared(self, task: str) -> bool:
@@ -209,13 +270,13 @@ class Rounds:
     def _ready(self, reports: Mapping[str, Report]) -> dict[str, str]:
         return {
             task: report.address
-            for task in self._tasks
+            for task in self.tasks
             if (report := reports.get(task)) and report.address
             if not (report.running or report.leaving)
         }
 
     def _suffice(self, tasks: Collection[str]) -> bool:
-        needed = (task for task in self._tasks if task == self._leader or not _is_worker(task))
+        needed = (task for task in self.tasks if task == self._leader or not _is_worker(task))
         has_needed = all(task in tasks for task in needed)
         return has_needed and sum(map(_is_worker, tasks)) >= self._min_workers
 

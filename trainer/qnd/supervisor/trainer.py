@@ -1,4 +1,4 @@
-"""One round's process, as its supervisor starts it and sees it."""
+"""A trainer's process, as its supervisor starts it and sees it."""
 
 import functools
 import os
@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from qnd.process import supervisor_link
-from qnd.supervisor.rounds import Order
+from qnd.supervisor.membership import TrainerLink
+from qnd.supervisor.reports import Order
 from qnd_api import exit_codes, supervision, topology, variables
 from qnd_api.fork_server import Child, ForkServer
 
@@ -45,22 +46,33 @@ class TrainerLauncher:
         self._was_ready |= is_ready
         return is_ready
 
-    def start(self, task: str, order: Order) -> "TrainerProcess":
+    def start(self, task: str, order: Order, addresses: Mapping[str, str]) -> "TrainerProcess":
+        """`addresses` are those of the cluster that it is told of."""
         supervisor_link.prepare(self._folder)
-        argv, env = _in_round(self._command, self._env, task, order.addresses)
+        link = TrainerLink(supervisor_link.listen(self._folder))
+        argv, env = _in_round(self._command, self._env, task, addresses)
         env |= {variables.HOST_FOLDER: str(self._folder), variables.CRASHES: str(order.crashes)}
         if result_file := env.get(variables.RESULT_FILE):
             with suppress(OSError):
                 os.truncate(result_file, 0)
         child = self._server.run(argv, env=env, cwd=".", stdio=(0, 1, 2))
-        return TrainerProcess(
-            child, order.round, self._folder, is_python=supervision.is_python(argv[0])
-        )
+        is_python = supervision.is_python(argv[0])
+        return TrainerProcess(child, link, order, task, self._folder, is_python=is_python)
 
 
 class TrainerProcess:
-    def __init__(self, child: Child, round_: str | None, folder: Path, *, is_python: bool) -> None:
-        self.round, self.started_at = round_, time.monotonic()
+    def __init__(
+        self,
+        child: Child,
+        link: TrainerLink,
+        order: Order,
+        task: str,
+        folder: Path,
+        *,
+        is_python: bool,
+    ) -> None:
+        self.round, self.address, self.view = order.round, order.addresses[task], order.view
+        self.link, self.started_at = link, time.monotonic()
         self._child, self._folder, self._is_python = child, folder, is_python
         self._oom_kills = _oom_kills()
         self._awake_at, self._saving_at = self.started_at, -EXIT_SECONDS
@@ -123,7 +135,7 @@ class TrainerProcess:
     def end_without_peers(self) -> None:
         """For each turn of the supervisor's loop. It lives only as long as it has steps to save."""
         now = time.monotonic()
-        if supervisor_link.tell_of_lost_peer(self._folder):
+        if self.link.state.saves:
             self._saving_at = now
         elif now - self._saving_at > EXIT_SECONDS:
             self.kill()

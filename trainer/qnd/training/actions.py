@@ -103,7 +103,7 @@ class Save(Action):
         self._checkpoints, self._waits = Checkpoints.of(config), waits
         self._schedule = SaveSchedule(
             lambda _: config.save_checkpoints_secs or DEFAULT_CHECKPOINT_SECS,
-            start=progress.step,
+            start=progress.checkpoint or 0,
             steps=config.save_checkpoints_steps,
         )
         self._has_spared_one = False

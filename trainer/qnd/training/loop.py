@@ -11,7 +11,7 @@ from qnd.inputs.bad_files import naming_bad_files
 from qnd.process import logs, signals, watchdog
 from qnd.process.errors import NanError, PeerLostError, UserError
 from qnd.storage import input_signature, origin, output_folder
-from qnd.storage.checkpoints import Checkpoints, position_of
+from qnd.storage.checkpoints import Checkpoints, position_of, step_of
 from qnd.training.leader import Leader
 from qnd.training.leader_options import LeaderOptions
 from qnd.training.progress import ProgressTracker
@@ -48,6 +48,8 @@ def train(
         step = training.start(checkpoint, until)
         resumed_from = step if checkpoint else None
         progress = ProgressTracker(step=step, steps=until, resumed_from=resumed_from, config=config)
+        # A peer may have given it later steps.
+        progress.checkpoint = step_of(checkpoint) if checkpoint else None
         stop = stack.enter_context(signals.deferred())
         # Only from here: peers that wait for a node or an image are no stall.
         stack.enter_context(watchdog.watching(config.stall_timeout_secs, _TRAINING))

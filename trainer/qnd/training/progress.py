@@ -6,6 +6,7 @@ from typing import Any
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps
+from qnd.contracts.membership import View
 from qnd.process import exits, logs, supervisor_link
 from qnd.training.time_shares import TimeShares
 from qnd_api import variables
@@ -28,6 +29,7 @@ class ProgressTracker:
         self._steps = steps
         self._resumed_from = resumed_from
         self._examples = 0
+        self._view: View | None = None
         self._rate: float | None = None
         self._printed_step, self._printed_time = step, time.monotonic()
         self._record()
@@ -36,6 +38,9 @@ class ProgressTracker:
         is_first = self.taken == 0 and steps.taken > 0
         self.taken += steps.taken
         self._examples += steps.examples
+        if steps.view and steps.view is not self._view:
+            self._view = steps.view
+            self.shares.start_over(list(steps.view.addresses))
         if steps.taken:
             self.shares.add(steps.waits)
         if steps.loss is not None:

@@ -50,6 +50,11 @@ class TimeShares:
         self._waits: Sequence[Waits] = ()
         self._samples: deque[tuple[float, list[Waits]]] = deque(maxlen=_SAMPLES)
 
+    def start_over(self, names: Sequence[str]) -> None:
+        """With other tasks."""
+        self._names, self._waits = self._names and names, ()
+        self._samples.clear()
+
     def add(self, waits: Sequence[Waits]) -> None:
         """After some steps. The time up to the first is no part of training."""
         self._waits, now, samples = waits or self._waits, self._clock(), self._samples

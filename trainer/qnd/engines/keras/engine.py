@@ -2,19 +2,19 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from qnd.contracts.cluster import PS, WORKER
+from qnd.contracts.cluster import PS, WORKER, Cluster
 from qnd.contracts.config import RunConfig
 from qnd.contracts.data_position import DataPosition
 from qnd.contracts.engine import Hooks, InputFn, Merge, Split, Training
 from qnd.contracts.model_function import KerasModel
 from qnd.contracts.spec import ModeKeys
-from qnd.distributed import collectives, parameter_server
+from qnd.distributed import group, parameter_server
 from qnd.engines.keras import coordinated, starting
 from qnd.engines.keras.evaluating import KerasEvaluator
 from qnd.engines.keras.mirrored import MirroredTraining
@@ -22,7 +22,7 @@ from qnd.inputs.iterators import iterating
 from qnd.inputs.source_fn import SourceFn, call_input_fn
 from qnd.inputs.training_input import TrainingInput
 from qnd.inputs.tuning import tuned, unconverted
-from qnd.keras_model import building, exporting, rollback, state, vocabularies
+from qnd.keras_model import building, exporting, state, vocabularies
 from qnd.keras_model.embeddings import sharded
 from qnd.process import logs
 from qnd.process.errors import UserError
@@ -87,21 +87,17 @@ class KerasEngine:
                     yield coordinated.CoordinatedTraining(cluster, builder, feed)
                 else:
                     logs.warn("a Keras model's ps serve only workers, so the master trains alone")
-                    yield MirroredTraining(builder, feed, 0, 1)
+                    yield MirroredTraining(builder, feed, group.Group(Cluster()))
                 parameter_server.release(self._config.replace(cluster=cluster.led_by_master()))
-        elif len(trainers) > 1:
-            with startup.reporting_lost_peers(cluster.task, "a peer"):
-                collectives.connect(cluster)
-                training = MirroredTraining(
-                    builder, feed, trainers.index(cluster.task), len(trainers)
-                )
-                with rollback.hearing_of_lost_peers():
-                    try:
-                        yield training
-                    finally:
-                        training.leave()
-        else:
-            yield MirroredTraining(builder, feed, 0, 1)
+            return
+        tasks = group.of_process(cluster, self._config.stall_timeout_secs)
+        lost = startup.reporting_lost_peers(cluster.task, "a peer")
+        with lost if tasks.is_shared else nullcontext(), tasks.saving_if_over():
+            try:
+                yield (training := MirroredTraining(builder, feed, tasks))
+            except group.RegroupedError:  # Before it could survive that.
+                raise tasks.loss from None
+            training.leave()
 
     def evaluate(
         self,

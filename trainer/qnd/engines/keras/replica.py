@@ -12,6 +12,9 @@ from qnd.keras_model.step.function import SplitFunction
 from qnd.keras_model.step.shards import LocalShares, Share
 from qnd.runtime import step_timing
 
+# In place of the offset of a replica that has nothing left to read.
+ENDED = -1
+
 
 class ReplicaResult(NamedTuple):
     taken: Any
@@ -55,25 +58,43 @@ class Replica:
         self.member, self.stepper, self._split = member, stepper, split
         self._reads_last = reads_last
         self._keeps_own = bool(split and split.partition and split.partition.batch.is_split)
+        # A call that fails gives nothing back. So these have its steps, and each replica's offset
+        # after its last read and after its last step.
+        with tf.device("CPU:0"):
+            self._steps = tf.Variable(0, False, dtype=tf.int64)
+            self._read_to, self._stepped_to = (
+                tf.Variable(tf.zeros([0], tf.int64), False, shape=[None]) for _ in range(2)
+            )
 
-    def step_on_whole(self, batch: Any) -> Any:
+    def note_step(self) -> None:
+        """In a graph or outside it: all that the replicas have read has been stepped on."""
+        self._steps.assign_add(1, read_value=False)
+        self._stepped_to.assign(self._read_to, read_value=False)
+
+    def progress(self) -> tuple[int, list[int]]:
+        """Its steps so far, and each replica's offset after the last, which is `ENDED` if none."""
+        return int(self._steps.numpy()), self._stepped_to.numpy().tolist()
+
+    def undo(self) -> None:
+        """After a call has lost a peer."""
+        if self._split and self._split.undo:
+            captured = self._split.function.captured_inputs
+            self._split.undo.restore([*self._split.graph.inputs[: -len(captured)], *captured])
+
+    def step_on_whole(self, batch: Any, *, may_split: bool = True) -> Any:
         """All replicas must be given the same batch."""
         split = self._split
         assert split
         inputs = inputs_of(split, batch)
-        if split.partition and split.rows_of(inputs) >= self.member.size:
+        if may_split and split.partition and split.rows_of(inputs) >= self.member.place[1]:
             return split.call_split(inputs, self.member)
         return split.call_whole(inputs)
 
-    def trace(
-        self, iterator: Any, turn: ReadToken | None, *, counts_rows: bool
-    ) -> Callable[..., Any]:
-        """A function of the most steps to take and the offset to stop at.
+    def trace(self, iterator: Any, turn: ReadToken | None) -> Callable[..., Any]:
+        """A function of the most steps to take, the offset to stop at, and the replica's place."""
 
-        With `counts_rows`, the replicas tell each other before each step what they have read.
-        """
-
-        def take_steps(count: Any, until_offset: Any, resets: Any) -> ReplicaResult:
+        def take_steps(count: Any, until_offset: Any, resets: Any, given: Any) -> ReplicaResult:
+            place = tf.unstack(given) if self.member.is_elastic else self.member.place
             tf.cond(resets, self.stepper.model.reset_metrics, lambda: None)
             zero, yes = tf.constant(0, tf.int64), tf.constant(True)
             nothing = tf.experimental.Optional.empty(iterator.element_spec)
@@ -86,9 +107,7 @@ class Replica:
             )
             (outcome,) = tf.while_loop(
                 lambda now: (now.taken < count) & now.has_more & now.is_behind & ~now.is_pending,
-                lambda now: (
-                    self._step(now, *self._read(iterator, turn), until_offset, counts_rows),
-                ),
+                lambda now: (self._step(now, *self._read(iterator, turn), until_offset, place),),
                 (first,),
                 shape_invariants=(shapes,),
                 parallel_iterations=1,
@@ -97,6 +116,7 @@ class Replica:
 
         self._reads = iterator, turn  # A function does not keep them alive.
         signature = [*[tf.TensorSpec([], tf.int64)] * 2, tf.TensorSpec([], tf.bool)]
+        signature.append(tf.TensorSpec([2], tf.int32))
         with self.stepper.tracing(), tf.device(self.member.device):
             function = tf.function(take_steps, signature, autograph=False)
             traced: Callable[..., Any] = function.get_concrete_function()
@@ -112,7 +132,7 @@ class Replica:
         return element, seconds
 
     def _step(
-        self, before: ReplicaResult, element: Any, waited: Any, until_offset: Any, counts_rows: bool
+        self, before: ReplicaResult, element: Any, waited: Any, until_offset: Any, place: Any
     ) -> ReplicaResult:
         member, zero = self.member, tf.constant(0, tf.int64)
 
@@ -125,10 +145,12 @@ class Replica:
             element.has_value(), measure, lambda: (zero, before.offset, zero)
         )
         is_behind = (rows > 0) & (offset < until_offset)
-        counts, is_regular = tf.fill([member.size], rows), tf.constant(True)
-        if counts_rows and member.size > 1:
+        counts, is_regular = rows[None], tf.constant(True)
+        if member.is_shared:
             behind = tf.cast(is_behind & self._reads_last, tf.int64)
-            counts, behind, all_widths = tf.unstack(member.table([rows, behind, widths]), axis=1)
+            row = [rows, behind, widths, tf.where(rows > 0, offset, tf.cast(ENDED, tf.int64))]
+            counts, behind, all_widths, offsets = tf.unstack(member.table(row, *place), axis=1)
+            self._read_to.assign(offsets, read_value=False)
             is_behind = tf.reduce_any(behind > 0)
             is_regular = tf.reduce_all((counts > 0) & (all_widths == widths) & (all_widths >= 0))
         total = tf.reduce_sum(counts)
@@ -139,7 +161,10 @@ class Replica:
             batch = element.get_value()[1]
             if not self._split:
                 return self.stepper.step(batch, may_compile=True)
-            return self._step_on_share(self._split, batch, tf.cast(counts, tf.int32))
+            logs = self._step_on_share(self._split, batch, tf.cast(counts, tf.int32), place)
+            with tf.control_dependencies([member.after_sums()]):
+                self.note_step()
+            return logs
 
         return ReplicaResult(
             taken=before.taken + tf.cast(steps, tf.int64),
@@ -154,13 +179,13 @@ class Replica:
             element=element,
         )
 
-    def _step_on_share(self, split: SplitFunction, batch: Any, counts: Any) -> Any:
-        rank, tensors = self.member.rank, [x for x in tf.nest.flatten(batch) if x is not None]
+    def _step_on_share(self, split: SplitFunction, batch: Any, counts: Any, place: Any) -> Any:
+        (rank, size), tensors = place, [x for x in tf.nest.flatten(batch) if x is not None]
         if split.graph.inputs[0].shape[0] is not None:  # Then the sizes fold into constants.
-            counts = tf.constant([tensors[0].shape[0]] * self.member.size)
+            counts = tf.constant([tensors[0].shape[0]] * size)
         share = Share(tf.reduce_sum(counts[:rank]), counts[rank], tf.reduce_sum(counts))
         inputs = [*([each] for each in tensors), *split.function.captured_inputs]
-        (logs,) = split.emit_split(inputs, LocalShares([share], self.member.sum))
+        (logs,) = split.emit_split(inputs, LocalShares.of(self.member, share), may_fail=True)
         return logs
 
 

@@ -47,9 +47,8 @@ class EagerLayers:
         self,
         can_meet: Callable[[], bool],
         is_worth_it: Callable[[Any, Sequence[Any]], bool],
-        tasks: int,
     ) -> None:
-        self._can_meet, self._is_worth_it, self._tasks = can_meet, is_worth_it, tasks
+        self._can_meet, self._is_worth_it = can_meet, is_worth_it
         self._calls: weakref.WeakKeyDictionary[Any, _Calls] = weakref.WeakKeyDictionary()
         self.is_inside = False
 
@@ -94,11 +93,7 @@ class EagerLayers:
         is_plain = all(
             each is None or isinstance(each, bool | int | float | str) for each in others
         )
-        if not (
-            layer.built
-            and is_plain
-            and any(x.shape[0] >= self._tasks for x in arrays if len(x.shape))
-        ):
+        if not (layer.built and is_plain and any(x.shape[0] > 1 for x in arrays if len(x.shape))):
             return None
         if (
             any(keras_models.mask_of(each) is not None for each in arrays)

@@ -1,18 +1,21 @@
 """What a task knows of one of the script's traced functions, and what the tasks have agreed on."""
 
 import functools
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
 from qnd.adapter import tf_functions
+from qnd.distributed.group import RegroupedError
 from qnd.fit import checksums
 from qnd.fit.calls.trial import CallTimer, SplitTrial
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.keras_model import building
 from qnd.keras_model.step import cost, random_ops, self_check
-from qnd.keras_model.step.function import WHOLE, SplitFunction
+from qnd.keras_model.step.function import SplitFunction
 from qnd.keras_model.step.partition import Reach
 from qnd.process import logs
 
@@ -35,13 +38,16 @@ class SharedFunction:
         self.name = f"the function {function.graph.name}"
         self.is_compiled = tf_functions.is_compiled(function)
         # XLA gives a stateful operation no stream that a seed would repeat.
-        is_repeatable = group.size > 1 or not self.is_compiled
+        is_repeatable = group.is_shared or not self.is_compiled
         self.keeps_streams = is_repeatable and random_ops.is_drawn_in(
             function, random_ops.STATELESS
         )
         # By the inputs that a tape records.
         self.taped: dict[tuple[int, ...], Any] = {}
-        self._is_split: bool | None = None
+        # How it is split, once that has been checked here or in another task.
+        self.plan: Mapping[str, Any] | None = None
+        self._agreed: bool | None = None
+        self._arrival = group.tasks.arrival
         self._is_costly: bool | None = None
         self._spent = 0.0
         self._always_splits, self._in_sums = always_splits, 0.0
@@ -54,14 +60,23 @@ class SharedFunction:
         return SplitFunction(self.function)
 
     @property
+    def _is_split(self) -> bool | None:
+        """None until the present members have agreed."""
+        if self._arrival != self._group.tasks.arrival:
+            self._arrival, self._agreed, self._spent = self._group.tasks.arrival, None, 0.0
+        return self._agreed
+
+    @property
     def is_settled(self) -> bool:
         """Whether a call needs no further trace or check."""
-        return self._is_split is not None or self._group.size == 1
+        return self._is_split is not None or not self._group.may_split
 
     @property
     def takes_own_rows(self) -> bool:
         partition = self.split.partition if self._is_split else None
-        return bool(partition and partition.batch.is_split and self.trial.splits)
+        return bool(
+            partition and partition.batch.is_split and self.trial.splits and self._group.may_split
+        )
 
     @functools.cached_property
     def hidden_stream(self) -> str | None:
@@ -81,7 +96,7 @@ class SharedFunction:
     def _has_a_row_for_each(self, inputs: Sequence[Any]) -> bool:
         if self.split.batch is None:
             self.split.find_batch(inputs, is_split=self.has_own_rows)
-        return self.split.rows_of(inputs) >= self._group.size
+        return self.split.rows_of(inputs) >= self._group.tasks.place[1]
 
     def is_worth_sharing(self, inputs: Sequence[Any]) -> bool:
         """The same in each task that makes this call, since it asks none of the others."""
@@ -136,47 +151,69 @@ class SharedFunction:
         if not self._has_a_row_for_each(inputs) and self.split.batch:
             return False
         if self._is_split is None:
-            self._is_split = self._is_checked(inputs, what)
-        return self._is_split
+            self._agreed = self._is_checked(inputs, what)
+        return bool(self._agreed)
 
     def is_loaded(self, what: str) -> bool:
         try:
             return bool(self.split)
         except Exception as error:  # What nobody foresaw must end slow and right.
-            if self._group.size > 1:
+            if self._group.is_shared:
                 cause = self_check.gist(error)
-                logs.warn(f"{what} runs whole in every task, since qnd cannot read it ({cause})")
-            self._is_split = self.keeps_streams = False
+                logs.warn_once(
+                    f"{what} runs whole in every task, since qnd cannot read it ({cause})"
+                )
+            self._agreed = self.keeps_streams = False
             return False
 
+    def rehearse(self, plan: Mapping[str, Any]) -> None:
+        """For a newcomer: get ready to split it as the others do."""
+        if self.plan is None and not plan.get("has_lost"):
+            self.plan = plan
+            self.split.follow(plan)
+            self.split.rehearse(self._group.member)
+
     def _is_checked(self, inputs: Sequence[Any], what: str) -> bool:
-        group, split, rows = self._group, self.split, self.split.rows_of(inputs)
+        group, split = self._group, self.split
+        while True:
+            said = list(map(json.loads, group.texts_of_all(json.dumps([split.digest, self.plan]))))
+            if odd := first_to_differ([digest for digest, _ in said]):
+                group.say_once(
+                    f"{what} runs whole in every task, since {group.name(odd)} has traced other "
+                    "operations or constants than the leader"
+                )
+                return False
+            # One that has only rehearsed it may not know how its trial has ended.
+            if plans := sorted(filter(None, (x for _, x in said)), key=lambda x: x["is_on_trial"]):
+                break
+            if group.rank == 0:
+                self._check(inputs, what)
+        self.plan = plan = plans[0]
+        self.trial = SplitTrial(is_wanted=plan["is_on_trial"], splits=not plan.get("has_lost"))
+        split.follow(plan)
+        return split.partition is not None and self.trial.splits
+
+    def _check(self, inputs: Sequence[Any], what: str) -> None:
+        split, rows = self.split, self.split.rows_of(inputs)
         split.may_compile = self.is_compiled and not self.avoids_xla
-        reach = split.check(inputs, lambda n: self.retrace(n, rows), what) if group.is_leader else 0
-        may_try = split.fits_whole and not self._always_splits
-        digests, reaches, trials = group.all_gather(SyncPoint.TRACE, split.digest, reach, may_try)
-        self.trial = SplitTrial(is_wanted=bool(trials[0]))
-        if odd := first_to_differ(digests):
-            group.say_once(
-                f"{what} runs whole in every task, since {group.name(odd)} has traced other "
-                "operations or constants than the leader"
-            )
-        split.adopt(WHOLE if odd else reaches[0])
-        if split.partition:
-            split.build(group.member)
-        return split.partition is not None
+        split.adopt(split.check(inputs, lambda n: self.retrace(n, rows), what))
+        is_on_trial = bool(split.partition) and split.fits_whole and not self._always_splits
+        self.plan = split.plan() | {"is_on_trial": is_on_trial}
 
     def timed(self, outputs: Any, timer: CallTimer) -> Any:
         """After a call that all tasks have made together."""
-        if self.trial.is_over:
+        if self.trial.is_over or not self.plan:
             return outputs
         group, before = self._group, self._in_sums
         with tf.device(group.member.device):  # A call returns before a GPU is through.
             tf.raw_ops.SyncDevice()
         self._in_sums = group.in_sums()
         own = timer.seconds(is_split=self.trial.splits), self._in_sums - before
-        micros = group.all_gather(SyncPoint.TRIAL, *(round(each * 1e6) for each in own))
-        self._in_sums = group.in_sums()
-        self.trial.add(*([each / 1e6 for each in column] for column in micros))
-        self._is_split = not self.trial.has_lost
+        with suppress(RegroupedError):
+            micros = group.try_to_gather(SyncPoint.TRIAL, *(round(each * 1e6) for each in own))
+            if group.size > 1:
+                self.trial.add(*([each / 1e6 for each in column] for column in micros))
+        self._in_sums, self._agreed = group.in_sums(), not self.trial.has_lost
+        if self.trial.is_over:
+            self.plan = {**self.plan, "is_on_trial": False, "has_lost": self.trial.has_lost}
         return outputs

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import keras_models, tf_functions, tf_tapes
+from qnd.distributed.group import RegroupedError
 from qnd.distributed.meeting import Verdict
 from qnd.fit import checksums, ending
 from qnd.fit.calls.eager_layers import EagerLayers, NotSharedError, is_its_trace
@@ -52,10 +53,10 @@ class Splitter:
         self._group, self._thread = group, threading.current_thread()
         self._own_loop, self.tracer = own_loop, Tracer()
         self._step: FitStep | None = None
-        self._may_meet, self.is_busy, self._is_in_fit = group.size > 1, False, False
+        self._may_meet, self.is_busy, self._is_in_fit = group.is_shared, False, False
         self._last_call: tuple[Any, Any, Any] | None = None
-        self._drawing: weakref.WeakSet[SharedFunction] = weakref.WeakSet()
-        self._layers = EagerLayers(self._can_meet, self._is_worth_tracing, group.size)
+        self._functions: weakref.WeakSet[SharedFunction] = weakref.WeakSet()
+        self._layers = EagerLayers(self._can_meet, self._is_worth_tracing)
         self.has_shared = False
         # Calls outside `fit`'s steps that have moved a random stream on, which no save holds.
         self.loose_draws = 0
@@ -66,7 +67,7 @@ class Splitter:
             tf_functions.calling_functions(self._call),
             tf_functions.setting_the_seed(self._rewind),
         ]
-        if self._group.size > 1:
+        if self._group.is_shared:
             patches += [
                 tf_functions.choosing_traces(self._choose),
                 keras_models.calling_layers(self._layers.call),
@@ -94,7 +95,7 @@ class Splitter:
     @contextmanager
     def meeting(self, is_wanted: bool) -> Iterator[None]:
         """Whether to ask the other tasks to share a call. Within `fit` they are seldom free to."""
-        before, self._may_meet = self._may_meet, is_wanted and self._group.size > 1
+        before, self._may_meet = self._may_meet, is_wanted and self._group.is_shared
         try:
             yield
         finally:
@@ -129,8 +130,19 @@ class Splitter:
             step.called, member = shared, self._group.member
             return shared.timed(shared.split.call_on_share(inputs, rows, member), step.timer)
 
+    def plans(self) -> dict[str, Any]:
+        """By its digest, how each function is split."""
+        return {str(each.split.digest): each.plan for each in self._functions if each.plan}
+
+    def rehearse(self, plans: Mapping[str, Any]) -> None:
+        """For a newcomer, so that its first steps hold nobody up."""
+        with self.standing_by():
+            for each in list(self._functions) if plans else ():
+                if each.is_loaded(each.name) and (plan := plans.get(str(each.split.digest))):
+                    each.rehearse(plan)
+
     def _rewind(self) -> None:
-        for each in self._drawing:
+        for each in self._functions:
             each.rewind()
 
     def _is_ours(self) -> bool:
@@ -168,7 +180,7 @@ class Splitter:
             vars(function)[_KEY] = shared = SharedFunction(
                 function, self._group, self._retrace, always_splits=self._always_splits
             )
-            self._drawing.add(shared)
+            self._functions.add(shared)
         return vars(function)[_KEY]  # type: ignore[no-any-return]
 
     def _call(self, call: Callable[..., Any], function: Any, arguments: Any, captured: Any) -> Any:
@@ -208,18 +220,32 @@ class Splitter:
         recorded: tuple[int, ...],
         plain: Callable[[], Any],
     ) -> Any:
-        group, step = self._group, self._step
-        can_meet = self._may_meet and group.can_share_calls and not step
+        if self._step and not recorded:
+            return self._run_step(self._step, shared, inputs, plain)
+        while True:
+            with self._group.together():
+                return self._try_to_share(shared, inputs, recorded, plain)
+
+    def _try_to_share(
+        self,
+        shared: SharedFunction,
+        inputs: Sequence[Any],
+        recorded: tuple[int, ...],
+        plain: Callable[[], Any],
+    ) -> Any:
+        group = self._group
+        can_meet = self._may_meet and group.can_share_calls and not self._step
         if recorded:
             taped = self._taped(shared, inputs, recorded) if can_meet else None
             is_eager = is_its_trace(shared.function)
+            if taped and not (self._is_in_fit or group.tasks.view.has_leader):
+                group.tasks.give_up("a new leader cannot be given the state of an eager loop")
+                group.tasks.check()
             if taped and self._meets(taped.shared, inputs):
                 return taped.call(inputs, self._meet, is_eager=is_eager)
             if is_eager:
                 raise NotSharedError
             return plain()
-        if step:
-            return self._run_step(step, shared, inputs, plain)
         timer = CallTimer()
         if not (can_meet and self._meets(shared, inputs)):
             return self._run_whole(shared, inputs, plain)
@@ -236,7 +262,7 @@ class Splitter:
     ) -> Any:
         step.called, step.inputs = shared, inputs
         shared.has_own_rows, shared.avoids_xla = step.has_own_rows, step.avoids_xla
-        may_split = self._group.size > 1 and not step.is_whole
+        may_split = self._group.may_split and not step.is_whole
         is_due = may_split and (step.has_one_trace or shared.is_due(inputs, step.what))
         if is_due and shared.agree(inputs, step.what):
             return self._run_together(shared, inputs, plain, step.timer)
@@ -281,14 +307,23 @@ class Splitter:
         """Outside `fit`'s own steps: whether this call is to be split."""
         if not (shared.is_worth_sharing(inputs) and self._meet(shared, shared.checksum(inputs))):
             return False
-        is_split = shared.agree(inputs, shared.name)
+        is_split = self._group.may_split and shared.agree(inputs, shared.name)
         if is_split and not self.has_shared:
             self._group.say_once("splitting the script's own calls of its model among the tasks")
             self.has_shared = True
         return is_split
 
     def _meet(self, shared: SharedFunction, content: Any) -> bool:
-        verdict = self._group.meeting.arrive(shared.split.digest, checksums.of_value(content))
+        group, point = self._group, self._own_loop.join_point
+        pauses = bool(point and group.rank == 0 and group.donor.wants_pause(point))
+        site, digest = shared.split.digest, checksums.of_value(content)
+        verdict = group.meeting.arrive(site, digest, pauses=pauses)
+        if verdict == Verdict.PAUSE:
+            assert point
+            group.donor.stand_by(point)
+            raise RegroupedError
+        if verdict == Verdict.TOGETHER and point:
+            self._own_loop.note_meeting()
         if verdict == Verdict.DIFFERENT:
             self._group.say_once(
                 f"the tasks call {shared.name} with different data or weights, so each runs it "

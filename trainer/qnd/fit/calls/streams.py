@@ -1,7 +1,7 @@
 """What the traces of a model's step have drawn, and where their `tf.random` operations are.
 
 Each trace has its own streams, and which trace a batch gets depends on the batches before it. So a
-save names the traces in order. They are made again, each from the generators that it had then,
+save names all traces in order. They are made again, each from the generators that it had then,
 before their counters are put back.
 """
 
@@ -23,8 +23,7 @@ _KEY = "qnd_traces"
 
 def note(own: Any, called: SharedFunction | None) -> None:
     """`own` is the function that Keras has made, which a new `compile` replaces."""
-    is_new = called and called not in _traces_of(own)
-    if called and is_new and (called.keeps_streams or tracer.drawn_from(called.function)):
+    if called and called not in _traces_of(own):
         vars(own)[_KEY] = [*_traces_of(own), called]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_functions, tf_tapes
-from qnd.distributed.all_reduce import Communicator
+from qnd.distributed.group import RegroupedError
 from qnd.fit import checksums
 from qnd.fit.calls.shared import SharedFunction
 from qnd.fit.worker_group import WorkerGroup
@@ -23,6 +23,7 @@ from qnd.keras_model.step.function import SplitFunction
 from qnd.keras_model.step.graph import Value
 from qnd.keras_model.step.layouts import NotSplittableError
 from qnd.keras_model.step.shards import LocalShares
+from qnd.keras_model.step.undo import Undo
 
 Meet = Callable[[SharedFunction, Any], bool]
 
@@ -75,9 +76,6 @@ class _Passes(SplitFunction):
         ]
         return super().check([*inputs, *above], None, what)
 
-    def build(self, member: Communicator) -> None:
-        """That is left to the call, which has two functions."""
-
     def adopt(self, reach: int) -> None:
         super().adopt(reach)
         # A guess would need a second, whole backward pass.
@@ -103,24 +101,34 @@ class TapedCall:
         # The variables as the forward pass has found them. It changes some itself, such as seeds.
         self._state = [node.outputs[0] for node in graph.nodes if node.type == "ReadVariableOp"]
         self._sources_of = [_inputs_behind(passes.results[at]) for at in passes.floats]
+        # By the task's place: the two passes, and what undoes the first.
+        self._built: dict[tuple[int, int], tuple[Any, Any, Undo]] = {}
 
     def call(self, inputs: Sequence[Any], meet: Meet, *, is_eager: bool) -> Any:
         """An eager call has no gradient through an output that is not used. A function has 0."""
         floats = self._passes.floats
+        member, view = self._group.member, self._group.tasks.view
         with tf_tapes.paused():
-            outputs, state, held = tf_functions.call_flat(self._first, inputs)
+            if member.place not in self._built:
+                self._built[member.place] = self._build()
+            first, second, undo = self._built[member.place]
+            try:
+                with member.calling():
+                    outputs, state, held = tf_functions.call_flat(first, inputs)
+            except RegroupedError:
+                undo.restore(inputs)
+                raise
         reached = set() if is_eager else set(range(len(floats)))
 
         def backward(*above: Any) -> list[Any]:
             above = tuple(map(tf.convert_to_tensor, above))
+            found = None
             # A tape that records this would need the operations themselves.
-            if not tf_tapes.is_recording(above) and meet(
-                self.shared, [-1, checksums.of_tensors([*above, *outputs])]
-            ):
-                with self._guarded():
-                    found = tf_functions.call_flat(self._second, above, held)
-            else:
-                found = self._alone(inputs, state, above)
+            if not tf_tapes.is_recording(above) and view is self._group.tasks.view:
+                with self._guarded(), self._group.together(), member.calling():
+                    if meet(self.shared, [-1, checksums.of_tensors([*above, *outputs])]):
+                        found = tf_functions.call_flat(second, above, held)
+            found = self._alone(inputs, state, above) if found is None else found
             _, gradients = tf_functions.pack_outputs(self._passes.function, [*outputs, *found])
             used = set().union(*(self._sources_of[each] for each in reached))
             return [
@@ -136,19 +144,21 @@ class TapedCall:
             )
         return tf_functions.pack_outputs(self._forward.function, flat)
 
-    @functools.cached_property
-    def _first(self) -> Any:
+    def _build(self) -> tuple[Any, Any, Undo]:
         passes, member = self._passes, self._group.member
         made = passes.partition
         assert made
         waves = made.schedule([*passes.graph.outputs, *self._state], with_effects=True).waves
 
+        early, seconds = [each for each in waves if each.number < schedule.LATE], []
+        undo = Undo(early, None)
+
         def first(inputs: Sequence[Any]) -> Any:
             emitter = Emitter(
-                LocalShares([passes.even_share(inputs, member.rank, member.size)], member.sum), None
+                LocalShares.of(member, passes.even_share(inputs, *member.place)), None
             )
             tensors = made.tensors(dict(zip(passes.graph.inputs, inputs, strict=False)))
-            emitter.emit(made.plan, [x for x in waves if x.number < schedule.LATE], tensors)
+            emitter.emit(made.plan, early, tensors, undo=undo)
 
             def second(*above: Any) -> list[Any]:
                 later = tensors | made.tensors(dict(zip(passes.late, above, strict=True)))
@@ -156,15 +166,14 @@ class TapedCall:
                 return [later[each, None] for each in passes.gradients]
 
             specs = [tf.TensorSpec(each.shape, each.dtype) for each in passes.late]
-            self._second = tf.function(second, autograph=False).get_concrete_function(*specs)
+            seconds.append(tf.function(second, autograph=False).get_concrete_function(*specs))
             results, state = (
                 [tensors[x, None] for x in each] for each in (passes.results, self._state)
             )
-            return results, state, [tf.identity(each) for each in self._second.captured_inputs]
+            return results, state, [tf.identity(each) for each in seconds[0].captured_inputs]
 
-        return passes.traced(
-            first, passes.graph.inputs[: len(passes.graph.inputs) - len(passes.late)]
-        )
+        given = passes.graph.inputs[: len(passes.graph.inputs) - len(passes.late)]
+        return passes.traced(first, given), seconds[0], undo
 
     def _alone(self, inputs: Sequence[Any], state: Sequence[Any], above: Sequence[Any]) -> Any:
         """For a gradient that only this task asks for: the whole call again, with no effect."""

@@ -35,9 +35,8 @@ class CallTimer:
 class SplitTrial:
     """All tasks give it the same numbers, and so come to the same verdict."""
 
-    def __init__(self, *, is_wanted: bool) -> None:
-        self.is_over = not is_wanted
-        self.splits = True
+    def __init__(self, *, is_wanted: bool, splits: bool = True) -> None:
+        self.is_over, self.splits = not is_wanted, splits
         self._calls = 0
         self._seconds: list[float] = []
         self._waits: list[float] = []

@@ -32,13 +32,15 @@ class Checkpointer:
         self._blobs: dict[str, dict[int, set[str]]] = {}
         self._has_listed_calls = False
         self._superseded: set[str] = set()
+        # By call: the save that this run has last gone on from, or has made.
+        self.latest: dict[str, str] = {}
 
-    def load(self, call: str) -> state.Values:
-        """The newest save of this call of `fit`. Empty if there is none."""
+    def load(self, call: str) -> state.SavedValues | None:
+        """The newest save of this call of `fit`."""
         checkpoints = self._checkpoints(call)
         checkpoints.take_over()
         checkpoint = checkpoints.to_resume_from() if checkpoints.steps() else None
-        return state.SavedValues(checkpoint) if checkpoint else {}
+        return state.SavedValues(checkpoint) if checkpoint else None
 
     def supersede(self, call: str) -> None:
         """This call has started anew, so its next save replaces all that it has."""
@@ -67,10 +69,11 @@ class Checkpointer:
                 for old in checkpoints.steps() if call in self._superseded else ():
                     checkpoints.remove(old)
                 self._superseded.discard(call)
-                self._blobs.setdefault(call, {})[step] = _blobs_in(values)
+                self._blobs.setdefault(call, {})[step] = blobs_in(values)
                 saving.save(
                     checkpoints, step, Snapshot(write=functools.partial(state.write, values))
                 )
+                self.latest[call] = checkpoints.path(step)
                 self._workspace.publish()
                 self.schedule.follow(checkpoints.folder, tidy, report)
                 if is_last:
@@ -128,12 +131,12 @@ class Checkpointer:
         return Checkpoints(os.path.join(self.run.folder, _CALL + call), keep)
 
 
-def _blobs_in(values: state.Values) -> set[str]:
+def blobs_in(values: state.Values) -> set[str]:
     manifest: dict[str, Any] = json.loads(values[RECORD])["files"]
     return {each for each in manifest.values() if isinstance(each, str)}
 
 
 def _blobs_of(checkpoint: str) -> set[str]:
     with suppress(UserError):  # It is damaged, so nothing will be resumed from it.
-        return _blobs_in(state.SavedValues(checkpoint))
+        return blobs_in(state.SavedValues(checkpoint))
     return set()

@@ -3,13 +3,14 @@
 import json
 import os
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from qnd.fit.resume import files_read
 from qnd.fit.resume.replay import Stage
 from qnd.fit.script import Script
 from qnd.fit.settings import FitSettings
+from qnd.fit.workdir import write_hooks
 from qnd.keras_model import state
 from qnd.process import logs
 from qnd.process.errors import UserError
@@ -37,6 +38,10 @@ class RunRecord:
         theirs = self._stored.get("job", self._job if restarts > [1, 0] else None)
         self.is_same_job = bool(self._job) and theirs == self._job
         self.has_run_before = bool(self._stored)
+        # The script's runs so far, unless it begins its work anew.
+        goes_on = not self._stored.get("finished")
+        goes_on &= self._stored.get("script", self.script) == self.script
+        self.mlflow_runs: Sequence[str] = self._stored.get("mlflow_runs", ()) if goes_on else ()
 
     def check(self) -> None:
         """Before the script starts. Nobody must take an earlier run's result for this one's."""
@@ -69,6 +74,10 @@ class RunRecord:
 
     def note_loop(self, blob: str | None) -> None:
         self._update(loop=blob)
+
+    def note_mlflow_runs(self, ids: Sequence[str]) -> None:
+        with write_hooks.paused():
+            self._update(mlflow_runs=list(ids))
 
     def note_save(self, reads: files_read.FilesRead, changed: Collection[str]) -> None:
         read, written = reads.record([*self._stored.get("written", ()), *changed])

@@ -48,6 +48,10 @@ class Shuffles:
         finally:
             self._inputs = None
 
+    def follow(self, saved: Sequence[int]) -> None:
+        """For a replay that is to go further."""
+        self._saved = saved
+
     @contextmanager
     def in_callback(self, event: str) -> Iterator[None]:
         self._event = event

@@ -5,7 +5,7 @@ import os
 import keras
 
 from qnd.adapter import tf_writers
-from qnd.fit.trackers import mlflow_stores
+from qnd.fit.trackers import mlflow_runs, mlflow_stores
 from qnd.storage import files
 
 _TRACKERS = frozenset(
@@ -37,8 +37,10 @@ def leave_reporting_to_the_leader(scratch: str) -> None:
     tf_writers.divert_reports(os.path.join(scratch, "summaries"))
 
 
-def report_as_the_leader(output_dir: str) -> None:
+def report_as_the_leader(output_dir: str, record: mlflow_runs.RunIds | None = None) -> None:
     """For the leader, before it enters its workspace."""
+    if record:
+        mlflow_runs.resume_in_the_leader(record)
     # An MLflow database would note for good that artifacts go in the overlay, which does not last.
     if local := files.on_disk(output_dir):
         folder = os.path.abspath(local)

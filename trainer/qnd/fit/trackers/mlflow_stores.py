@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qnd.adapter import mlflow_hooks
+from qnd.fit.trackers import mlflow_runs
 
 _DEFAULT_EXPERIMENT = "0"
 _READS = ("get_", "list_", "search_")
@@ -27,6 +28,7 @@ def _divert(folder: str) -> None:
     # The one kind of store that needs no further package and no migration.
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
     runs = _file_store("tracking", os.path.join(folder, "runs"))
+    mlflow_runs.note_points_in(runs)
     models = _file_store("model_registry", os.path.join(folder, "models"))
 
     def put_in_front(kind: type[_Throwaway], store: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The contents of files in the output, each stored once under its digest and its size."""
+"""The contents of files in a folder, each stored once under its digest and its size."""
 
 import functools
 import hashlib
@@ -14,19 +14,22 @@ from qnd_api.stores.client import PIECE_BYTES
 
 class Blobs:
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return set(files.names(self._folder))
+        return set(files.names(self.folder))
+
+    def look_again(self) -> None:
+        vars(self).pop("names", None)
 
     def store(self, file: IO[bytes]) -> str:
         if (blob := _name_of(pieces_of(file))) in self.names:
             return blob
         file.seek(0)
-        path = os.path.join(self._folder, "blob")
+        path = os.path.join(self.folder, "blob")
         with files.created(
-            path, waits=False, final=lambda: os.path.join(self._folder, blob)
+            path, waits=False, final=lambda: os.path.join(self.folder, blob)
         ) as copy:
             # Named anew, since a thread of the script may have written more meanwhile.
             blob = _name_of(_written(pieces_of(file), copy))
@@ -34,8 +37,8 @@ class Blobs:
         return blob
 
     def read(self, blob: str, name: str) -> Iterator[bytes]:
-        """`count_pieces(blob)` pieces. Damage is found before the last of them is given."""
-        path, size, digest = os.path.join(self._folder, blob), _size_of(blob), hashlib.sha256()
+        """Damage is found before the last piece is given."""
+        path, size, digest = os.path.join(self.folder, blob), _size_of(blob), hashlib.sha256()
         for start in range(0, size, PIECE_BYTES):
             piece = files.read_piece(path, start)
             digest.update(piece)
@@ -49,12 +52,8 @@ class Blobs:
 
     def keep_only(self, wanted: Collection[str | None]) -> None:
         for name in self.names.difference(wanted):
-            files.remove(os.path.join(self._folder, name))
+            files.remove(os.path.join(self.folder, name))
             self.names.discard(name)
-
-
-def count_pieces(blob: str) -> int:
-    return len(range(0, _size_of(blob), PIECE_BYTES))
 
 
 def pieces_of(file: IO[bytes]) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qnd.fit.workdir import open_files, write_hooks
-from qnd.fit.workdir.blobs import Blobs, count_pieces
+from qnd.fit.workdir.blobs import Blobs
 from qnd.fit.workdir.overlay import (
     FileStamps,
     Overlay,
@@ -44,6 +44,8 @@ class Workspace:
         self._overlay = Overlay(self._origin, os.path.realpath(scratch), output_dir)
         self.root = self._overlay.root
         self.blobs = Blobs(os.path.join(output_dir or "", STATE_FOLDER, "blobs"))
+        # Those that pass from one task to another.
+        self.spool = Blobs(os.path.join(scratch, "spool"))
         self.publisher = Publisher(self._overlay, output_dir or "", scratch)
         self._kept: dict[str, tuple[Stamp, str]] = {}
         # An earlier attempt's removal leaves no trace on disk if this one never made the file.
@@ -90,12 +92,12 @@ class Workspace:
     def publish(self) -> None:
         self.publisher.publish(self.stamps())
 
-    def keep(self, since: FileStamps) -> dict[str, Any]:
+    def keep(self, since: FileStamps, into: Blobs) -> dict[str, Any]:
         """Store what has changed since these stamps, which `mark` gave. Returns the manifest."""
         now, manifest = self.mark(), {}
         for name in differing(since, now):
             try:
-                manifest[name] = self._entry(name, now)
+                manifest[name] = self._entry(name, now, into)
             except PermissionError as error:
                 logs.warn_once(f"cannot read {name} ({error.strerror}), so no save holds it")
         return manifest
@@ -107,12 +109,12 @@ class Workspace:
     def restore(
         self,
         manifest: Manifest,
-        share: Callable[[bytes | None], bytes],
         *,
         renamed: Callable[[str], str] = str,
         left_over: Iterable[str] = (),
     ) -> None:
-        """All tasks call this together. `share` takes the leader's bytes to each of them."""
+        """From the spool, or else from the leader's output."""
+        self.spool.look_again()
         self._restores += 1
         paths = [self._overlay.path(renamed(name)) for name in manifest]
         open_files.flush(paths)
@@ -126,7 +128,8 @@ class Workspace:
                 elif isinstance(entry, str):
                     _make_room(path)
                     with open(path, "wb") as file:
-                        file.writelines(map(share, self._pieces(entry, name)))
+                        blobs = self.spool if entry in self.spool.names else self.blobs
+                        file.writelines(blobs.read(entry, name))
                 elif entry:
                     _make_room(path)
                     Path(path).unlink(missing_ok=True)
@@ -151,7 +154,7 @@ class Workspace:
                     "let the script write under its working directory"
                 )
 
-    def _entry(self, name: str, now: FileStamps) -> Any:
+    def _entry(self, name: str, now: FileStamps, into: Blobs) -> Any:
         if len(stamp := now.get(name, ())) > 1 and (target := self._overlay.folder_link(name)):
             return {"link": target}
         if os.path.isdir(self._overlay.path(name)):
@@ -159,17 +162,14 @@ class Workspace:
         if len(stamp) <= 1:
             return None
         kept, blob = self._kept.get(name, (None, ""))
-        if kept != stamp or blob not in self.blobs.names:
+        if kept != stamp or blob not in into.names:
             try:
                 with open(self._overlay.path(name), "rb") as file:
-                    blob = self.blobs.store(file)
+                    blob = into.store(file)
             except FileNotFoundError:  # A thread of the script has only just removed it.
                 return None
             self._kept[name] = stamp, blob
         return blob
-
-    def _pieces(self, blob: str, name: str) -> Iterable[bytes | None]:
-        return self.blobs.read(blob, name) if self._output else [None] * count_pieces(blob)
 
 
 def _make_room(path: str) -> None:

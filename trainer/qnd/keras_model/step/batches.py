@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.distributed.all_reduce import Communicator
+from qnd.distributed import messages
 
 IN_TURN = (
     "the replicas' batches differ in more than their rows, so they make no single batch: "
@@ -62,11 +62,11 @@ def can_join(batches: Sequence[Any]) -> bool:
     )
 
 
-def from_all_tasks(tasks: Communicator, own: Sequence[Any], spec: Any) -> list[Any]:
+def from_all_tasks(tasks: messages.Adder, own: Sequence[Any], spec: Any) -> list[Any]:
     """The batches that each task gives, by rank."""
     parts = [tf.io.serialize_tensor(x).numpy() for x in tf.nest.flatten(own, True) if x is not None]
     message = json.dumps([len(own), list(map(len, parts))]).encode() + _SEPARATOR + b"".join(parts)
-    return [batch for each in tasks.all_gather(message) for batch in _parsed(each, spec)]
+    return [batch for each in messages.all_gather(tasks, message) for batch in _parsed(each, spec)]
 
 
 def _parsed(message: bytes, spec: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from qnd.keras_model.step.layouts import PARTIAL, Facts, Layout, NotSplittableEr
 from qnd.keras_model.step.propagation import LayoutPlan, Placement, Premises
 from qnd.keras_model.step.schedule import Run, Schedule, Wave
 from qnd.keras_model.step.shards import LocalShares, Share
+from qnd.keras_model.step.undo import Undo
 from qnd.runtime import operations
 
 # A whole tensor, or in any other layout a list with a tensor for each of this process's shares.
@@ -23,6 +24,12 @@ def whole_plan(graph: Graph) -> LayoutPlan:
     """The one that splits nothing."""
     values = [*graph.inputs, *(each for node in graph.nodes for each in node.outputs)]
     return LayoutPlan(graph, Premises(rows=1), dict.fromkeys(values, Facts(dims=None)))
+
+
+def either(is_true: Any, first: Callable[[], Any], second: Callable[[], Any]) -> list[Any]:
+    """`tf.cond` for lists of any length: it would unpack one tensor, and refuse none."""
+    _, *outputs = tf.cond(is_true, lambda: [0, *first()], lambda: [0, *second()])
+    return list(outputs)
 
 
 class Emitter:
@@ -46,23 +53,41 @@ class Emitter:
         return [tensors[each, None] for each in targets]
 
     def emit(
-        self, plan: LayoutPlan, waves: Iterable[Wave], tensors: Tensors, *, compiles: bool = False
+        self,
+        plan: LayoutPlan,
+        waves: Iterable[Wave],
+        tensors: Tensors,
+        *,
+        compiles: bool = False,
+        undo: Undo | None = None,
     ) -> None:
         """Adds to `tensors`. If it `compiles`, all between two exchanges is one call of XLA."""
+        # What effects and sums wait for.
+        gate = [undo.open({key[0]: x for key, x in tensors.items()})] if undo else []
         for each in waves:
-            self._exchange(plan, each.exchanged, tensors)
+            totals = self._exchange(plan, each.exchanged, tensors, gate)
+            gate = totals if undo and each is undo.last_wave else gate
             if compiles and each.runs:
-                self._compile(plan, each, tensors)
+                with tf.control_dependencies(gate):
+                    self._compile(plan, each, tensors)
             else:
-                self._compute(plan, each.runs, tensors)
+                self._compute(plan, each.runs, tensors, gate)
+        if undo:
+            with tf.control_dependencies([*gate, self._shards.after_sums()]):
+                undo.close()
 
-    def _compute(self, plan: LayoutPlan, runs: Iterable[Run], tensors: Tensors) -> None:
+    def _compute(
+        self, plan: LayoutPlan, runs: Iterable[Run], tensors: Tensors, gate: Sequence[Any] = ()
+    ) -> None:
         for run in runs:
             node, placement = run.node, run.placement
             layouts = placement.inputs if placement else [None] * len(node.inputs)
             pairs = zip(node.inputs, layouts, strict=True)
             inputs = [self._get(plan, tensors, *pair) for pair in pairs]
-            with tf.name_scope(node.name.rpartition("/")[0].strip("/_") or "step"):
+            with (
+                tf.name_scope(node.name.rpartition("/")[0].strip("/_") or "step"),
+                tf.control_dependencies(gate if node.has_effect or run.bodies else []),
+            ):
                 outputs = self._run(plan, run, inputs)
             layouts = placement.outputs if placement else [None] * len(node.outputs)
             for value, layout, made in zip(node.outputs, layouts, outputs, strict=True):
@@ -96,7 +121,11 @@ class Emitter:
             tensors[value, layout] = made
         return tensors[value, layout]
 
-    def _exchange(self, plan: LayoutPlan, values: Sequence[Value], tensors: Tensors) -> None:
+    def _exchange(
+        self, plan: LayoutPlan, values: Sequence[Value], tensors: Tensors, gate: Sequence[Any]
+    ) -> list[Any]:
+        """Returns one of the totals, if there are any. None is there before all are."""
+
         def terms(value: Value) -> list[Any]:
             facts = plan.facts[value]
             own = tensors[value, facts.layout]
@@ -113,9 +142,12 @@ class Emitter:
 
         # The last of a list is sent first.
         backwards = values[::-1]
-        totals = self._shards.totals(list(map(terms, backwards))) if values else []
+        own = list(map(terms, backwards))
+        with tf.control_dependencies(gate):
+            totals = self._shards.totals(own) if values else []
         for value, total in zip(backwards, totals, strict=True):
             tensors[value, None] = _described(value, None, tf.cast(total, value.dtype))
+        return totals[:1]
 
     def _run(self, plan: LayoutPlan, run: Run, inputs: list[Any]) -> Sequence[Any]:
         node, placement = run.node, run.placement
@@ -163,8 +195,7 @@ class Emitter:
         if node.is_loop:
             return _loop(node, [None] * len(inputs), first, second, inputs)
         is_true, given = tf.reshape(tf.cast(inputs[0], tf.bool), []), inputs[1:]
-        _, *outputs = tf.cond(is_true, lambda: [0, *first(given)], lambda: [0, *second(given)])
-        return list(outputs)
+        return either(is_true, lambda: first(given), lambda: second(given))
 
     def _split_loop(
         self, node: Node, placement: Placement, bodies: Sequence[Schedule], inputs: list[Any]

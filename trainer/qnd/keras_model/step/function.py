@@ -1,20 +1,24 @@
 """A traced function that replicas can run together, each on a share of its rows."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
 from qnd.adapter import tf_functions
 from qnd.distributed.all_reduce import Communicator
+from qnd.distributed.group import RegroupedError
 from qnd.keras_model.step import graph, noise, self_check
 from qnd.keras_model.step.emitter import Emitter
 from qnd.keras_model.step.graph import Value
 from qnd.keras_model.step.layouts import NotSplittableError
 from qnd.keras_model.step.partition import Batch, Partition, Reach
 from qnd.keras_model.step.shards import LocalShares, Share
+from qnd.keras_model.step.undo import Undo
 from qnd.process import logs
 from qnd.runtime import memory
 
@@ -37,7 +41,9 @@ class SplitFunction:
         self.counters: Any = None
         # Whether to try XLA between the exchanges, and whether the whole step has been seen to fit.
         self.may_compile = self.fits_whole = False
-        self._split: Any = None
+        self.undo: Undo | None = None
+        # By the place that it is built for. One for None serves any.
+        self._built: dict[tuple[int, int] | None, Any] = {}
         self._partitions: dict[Reach, Partition] = {}
         if streams := noise.count_streams(self.graph):
             with tf.init_scope():
@@ -130,54 +136,110 @@ class SplitFunction:
     def adopt(self, reach: int) -> None:
         """What the replica that has checked it has found."""
         is_whole = reach == WHOLE or not self.batch
+        before = self.partition
         self.partition = None if is_whole else self.partition_for(Reach(reach))
+        if self.partition is not before:
+            self.undo, self._built = None, {}
+
+    def plan(self) -> dict[str, Any]:
+        """The present partition, as JSON from which another replica makes the same."""
+        if not (made := self.partition):
+            return {"reach": WHOLE}
+        batch = made.batch
+        inputs, others = ([x.index for x in each] for each in (batch.inputs, batch.others))
+        return {"reach": made.reach, "is_split": batch.is_split, "inputs": inputs, "others": others}
+
+    def follow(self, plan: Mapping[str, Any]) -> None:
+        if plan["reach"] != WHOLE:
+            inputs, others = ([self.graph.inputs[x] for x in plan[n]] for n in ("inputs", "others"))
+            self.batch = dataclasses.replace(
+                self.batch or Batch(inputs=()),
+                inputs=inputs,
+                others=others,
+                is_split=plan["is_split"],
+            )
+        self.adopt(plan["reach"])
 
     def emit_whole(self, inputs: Sequence[Any]) -> list[Any]:
         """These two are for a graph that is being traced, and give its flat outputs."""
         given = dict(zip(self.graph.inputs, inputs, strict=True))
         return Emitter(LocalShares([]), self.counters).whole(self.graph, given)
 
-    def emit_split(self, inputs: Sequence[Any], shards: LocalShares) -> list[Any]:
+    def emit_split(
+        self, inputs: Sequence[Any], shards: LocalShares, *, may_fail: bool = False
+    ) -> list[Any]:
+        """If its sums `may_fail`, it keeps what `undo` needs."""
         assert self.partition
-        return self.partition.emit(inputs, shards, self.counters)
+        if may_fail and not self.undo:
+            self.undo = Undo(self.partition.steps.waves, self.counters)
+        return self.partition.emit(inputs, shards, self.counters, self.undo if may_fail else None)
 
     def call_whole(self, inputs: Sequence[Any]) -> Any:
         """These two run it, on whole inputs, and give what the function itself would."""
         return tf_functions.pack_outputs(self.function, tf_functions.call_flat(self._whole, inputs))
 
     def call_split(self, inputs: Sequence[Any], member: Communicator) -> Any:
-        """All members must make the same calls."""
+        """All members must make the same calls. One that raises a `RegroupedError` is undone."""
         assert self.batch
         given = list(inputs)
         if self.batch.is_split:
-            share = self.even_share(inputs, member.rank, member.size)
+            share = self.even_share(inputs, *member.place)
             for each in self.batch.inputs:
                 given[each.index] = share.take(given[each.index], 0, 1, may_broadcast=False)
         return self.call_on_share(given, self.rows_of(inputs), member)
 
     def call_on_share(self, inputs: Sequence[Any], rows: int, member: Communicator) -> Any:
         """The same. Of a batch that `is_split`, it takes only this member's part of the `rows`."""
-        self.build(member)
-        flat = tf_functions.call_flat(self._split, [*inputs, _as_tensor(rows)])
+        share = Share.even(rows, *member.place)
+        place = map(_as_tensor, (share.first, share.count, rows))
+        try:
+            with member.calling():
+                flat = tf_functions.call_flat(self.build(member), [*inputs, *place])
+        except RegroupedError:
+            if self.undo:
+                self.undo.restore(inputs)
+            raise
         return tf_functions.pack_outputs(self.function, flat)
 
-    def build(self, member: Communicator) -> None:
-        batch = self.batch
-        if self._split is not None or not batch:
+    def rehearse(self, member: Communicator) -> None:
+        """Have TensorFlow optimise the split graph now, by a call that fails and is undone."""
+        made, (rank, size) = self.partition, member.place
+        if not made or made.guessed or not made.steps.exchanged():  # It might not fail.
             return
+        batch, captured = made.batch, self.function.captured_inputs
+        rows = batch.inputs[0].shape[0] or size
+
+        def blank(value: Value) -> Any:
+            shape = [1 if each is None else each for each in value.shape]
+            if value in batch.inputs:
+                shape[0] = Share.even(rows, rank, size).count if batch.is_split else rows
+            return tf.zeros(shape, value.dtype)
+
+        given = self.graph.inputs[: len(self.graph.inputs) - len(captured)]
+        with suppress(RegroupedError, tf.errors.OpError, ValueError), member.rehearsing():
+            self.call_on_share([*map(blank, given), *captured], rows, member)
+        if self.undo:
+            self.undo.restore([*given, *captured])
+
+    def build(self, member: Communicator) -> Any:
+        batch, key = self.batch, None if member.is_elastic else member.place
+        if key in self._built or not batch:
+            return self._built.get(key)
         known = batch.inputs[0].shape[0]
-        count = known and Share.even(known, member.rank, member.size).count
+        fixed = Share.even(known, *key) if known and key else None
 
         def on_share(given: Sequence[Any]) -> list[Any]:
-            *inputs, rows = given
+            *inputs, first, count, rows = given
             for each in batch.inputs if batch.is_split else ():
                 inputs[each.index] = [inputs[each.index]]
-            share = Share.even(known or rows, member.rank, member.size)
-            return self.emit_split(inputs, LocalShares([share], member.sum))
+            shards = LocalShares.of(member, fixed or Share(first, count, known or rows))
+            return self.emit_split(inputs, shards, may_fail=True)
 
-        values = [*self.graph.inputs, Value(tf.int32, tf.TensorShape([]))]
+        values = [*self.graph.inputs, *(Value(tf.int32, tf.TensorShape([])) for _ in range(3))]
+        count = fixed and fixed.count
         shapes = {each: [count, *each.shape[1:]] for each in batch.inputs if batch.is_split}
-        self._split = self.traced(on_share, values, shapes)
+        self._built[key] = self.traced(on_share, values, shapes)
+        return self._built[key]
 
     @functools.cached_property
     def _whole(self) -> Any:
@@ -214,7 +276,7 @@ class SplitFunction:
             return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-@functools.lru_cache(16)
-def _as_tensor(rows: int) -> Any:
+@functools.lru_cache(64)
+def _as_tensor(number: int) -> Any:
     with tf.device("CPU:0"):
-        return tf.constant(rows)
+        return tf.constant(number)

@@ -11,12 +11,13 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.keras_model.step import propagation, random_ops, schedule, shapes, sizes
-from qnd.keras_model.step.emitter import Emitter, Tensors
+from qnd.keras_model.step.emitter import Emitter, Tensors, either
 from qnd.keras_model.step.graph import Graph, Node, Value
 from qnd.keras_model.step.layouts import Facts, NotSplittableError, Split
 from qnd.keras_model.step.propagation import LayoutPlan, Premises
 from qnd.keras_model.step.schedule import Schedule
 from qnd.keras_model.step.shards import LocalShares
+from qnd.keras_model.step.undo import Undo
 
 ROWS = Split(0)
 _GRADIENTS = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
@@ -81,7 +82,9 @@ class Partition:
         is_right = tf.reduce_all([tf.equal(tf.shape(each)[0], rows) for each in found])
         return {**inputs, **dict(zip(self.guessed, found, strict=True))}, is_right
 
-    def emit(self, inputs: Sequence[Any], shards: LocalShares, counters: Any) -> list[Any]:
+    def emit(
+        self, inputs: Sequence[Any], shards: LocalShares, counters: Any, undo: Undo | None = None
+    ) -> list[Any]:
         """In the graph that is being traced. The outputs are whole."""
         emitter, given = (
             Emitter(shards, counters),
@@ -90,15 +93,14 @@ class Partition:
 
         def split() -> list[Any]:
             tensors = self.tensors(given)
-            emitter.emit(self.plan, self.steps.waves, tensors, compiles=self.compiles)
+            emitter.emit(self.plan, self.steps.waves, tensors, compiles=self.compiles, undo=undo)
             return [tensors[each, None] for each in self.graph.outputs]
 
         if not self.guessed:
             return split()
         given, is_right = self.guess(given, shards.shares[0].rows)
         whole = functools.partial(emitter.whole, self.graph, given)
-        _, *outputs = tf.cond(is_right, lambda: [0, *split()], lambda: [0, *whole()])
-        return list(outputs)
+        return either(is_right, split, whole)
 
     def unsplit_scopes(self) -> dict[str, str]:
         """Where the forward pass computes on all rows, each with the operation that needs them."""

@@ -21,6 +21,10 @@ class Run:
     # Of a loop's condition and body, if it is split.
     bodies: Sequence["Schedule"] = ()
 
+    @property
+    def exchanges(self) -> bool:
+        return any(each.exchanged() or each.exchanges_in_loops() for each in self.bodies)
+
 
 @dataclass(frozen=True)
 class Wave:
@@ -45,8 +49,7 @@ class Schedule:
         return [value for each in self.waves for value in each.exchanged]
 
     def exchanges_in_loops(self) -> bool:
-        bodies = (body for run in self.all_runs() for body in run.bodies)
-        return any(each.exchanged() or each.exchanges_in_loops() for each in bodies)
+        return any(run.exchanges for run in self.all_runs())
 
 
 def schedule(

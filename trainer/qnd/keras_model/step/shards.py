@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from qnd.distributed.all_reduce import Communicator
+
 
 @dataclass(frozen=True)
 class Share:
@@ -95,6 +97,12 @@ class LocalShares:
     shares: Sequence[Share]
     # Over the processes, if this one does not have all shares.
     sum: Callable[[Sequence[Any]], list[Any]] = list
+    # Gives a tensor that is there once all of those sums so far have completed.
+    after_sums: Callable[[], Any] = lambda: tf.constant(0)
+
+    @classmethod
+    def of(cls, member: Communicator, share: Share) -> "LocalShares":
+        return cls([share], member.sum, member.after_sums)
 
     def totals(self, terms: Sequence[Sequence[Any]]) -> list[Any]:
         """For each tensor, given by its term in each of this process's shares."""
