@@ -1,32 +1,18 @@
 """Tasks share a call only if all have come to it, and none waits for ever. Each is a thread."""
 
 import random
-import socket
 import threading
-from concurrent.futures import Future
 
 import pytest
 
+from groups import PATIENCE, Trainers, results, started
+from qnd.distributed.group import RegroupedError
 from qnd.distributed.meeting import Arbiter, Call, Meeting, Verdict
 
-TOGETHER, ALONE, DIFFERENT = Verdict
-# Only a failing test waits this long. An arbiter with FOR_EVER must decide with no timeout.
-PATIENCE, FOR_EVER = 60, 3600
+TOGETHER, ALONE, DIFFERENT, PAUSE = Verdict
+# An arbiter with FOR_EVER must decide with no timeout.
+FOR_EVER = 3600
 A, B, OTHER_A = Call(1, 1, 0), Call(2, 1, 0), Call(1, 2, 0)
-
-
-def started(function, *given):
-    """On a thread that cannot hold up the end of the tests."""
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*given))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def verdicts(arbiter, scripts):
@@ -125,38 +111,50 @@ def test_all_hear_together_or_none_does_and_they_meet_again(seed):
 
 
 @pytest.fixture
-def links():
-    """The leader's ends, and the followers'."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        where = listener.getsockname()
-        pairs = [(socket.create_connection(where), listener.accept()[0]) for _ in range(2)]
-    yield tuple(zip(*pairs, strict=True))
-    for pair in pairs:
-        for end in pair:
-            end.close()
+def trainers():
+    with Trainers(3) as made:
+        yield made
 
 
-def test_followers_meet_the_leader_over_their_links(links):
-    leaders, followers = links
-    tasks = [Meeting(0, 3, leaders), *(Meeting(n, 3, [x]) for n, x in enumerate(followers, 1))]
+def arrive(meetings, contents, *, pausing=None):
+    def one(rank, content):
+        return meetings[rank].arrive(2**55, content, pauses=rank == pausing)
 
-    def arrive(contents):
-        waiting = [started(x.arrive, 2**55, n) for x, n in zip(tasks, contents, strict=False)]
-        return [each.result(PATIENCE) for each in waiting]
+    return results(started(one, *each) for each in enumerate(contents))
 
-    assert arrive([1, 1, 1]) == [TOGETHER] * 3
-    assert arrive([1, 1, 2]) == [DIFFERENT] * 3
+
+def test_followers_meet_the_leader_over_their_links(trainers):
+    tasks = [Meeting(group) for group in trainers.form(0, 1, 2)]
+
+    assert arrive(tasks, [1, 1, 1]) == [TOGETHER] * 3
+    assert arrive(tasks, [1, 1, 1], pausing=0) == [PAUSE] * 3
+    assert arrive(tasks, [1, 1, 1], pausing=1) == [TOGETHER] * 3
+    assert arrive(tasks, [1, 1, 2]) == [DIFFERENT] * 3
     tasks[2].reach_barrier()
-    assert arrive([3, 3]) == [ALONE] * 2
+    assert arrive(tasks, [3, 3]) == [ALONE] * 2
 
 
-def test_a_follower_that_has_lost_the_leader_goes_on_alone(links):
-    (leaders, _), (followers, _) = links
-    follower = Meeting(1, 2, [followers])
+@pytest.mark.parametrize("lost", range(3))
+def test_those_that_wait_for_a_lost_task_hear_of_it_and_meet_again(trainers, lost):
+    tasks = [Meeting(group) for group in trainers.form(0, 1, 2)]
+    assert arrive(tasks, [1, 1, 1]) == [TOGETHER] * 3
+    del tasks[lost]
+    waiting = [started(each.arrive, 1, 1) for each in tasks]
+
+    trainers.kill(lost)
+    trainers.announce(*sorted({0, 1, 2} - {lost}))
+
+    assert all(isinstance(each.exception(PATIENCE), RegroupedError) for each in waiting)
+    assert arrive(tasks, [2, 2]) == [TOGETHER] * 2
+
+
+def test_a_follower_that_outlives_all_others_goes_on_alone(trainers):
+    _, follower = (Meeting(group) for group in trainers.form(0, 1))
     waiting = started(follower.arrive, 1, 1)
 
-    leaders.close()
+    trainers.kill(0)
+    trainers.announce(1)
 
-    assert waiting.result(PATIENCE) == ALONE
+    assert isinstance(waiting.exception(PATIENCE), RegroupedError)
     follower.reach_barrier()
-    assert follower.arrive(1, 2) == ALONE
+    assert arrive([follower], [2]) == [TOGETHER]

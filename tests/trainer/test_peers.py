@@ -2,17 +2,15 @@
 
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from qnd.contracts.cluster import find_cluster
-from qnd.distributed import rendezvous
+from groups import PATIENCE, Trainers
 from qnd.distributed.peers import PeerMonitor
-from qnd.process import network
+from qnd.distributed.port import Connection, Port
+from qnd.process import authentication, network
 from qnd.process.network import Address
-from training import free_ports
 
 BLIP = 1.5
 
@@ -66,18 +64,15 @@ def test_a_task_that_must_stop_waits_out_no_blip(dropped):
     assert dropped[0].is_gone(in_a_hurry=True)
 
 
-def test_the_leader_hears_a_name_that_comes_long_after_its_call():
-    master, worker = (("127.0.0.1", port) for port in free_ports(2))
-    hosts = {"master_host": "{}:{}".format(*master), "worker_hosts": "{}:{}".format(*worker)}
-    pool = ThreadPoolExecutor()
-    met = pool.submit(rendezvous.barrier, find_cluster(**hosts, task_type="master"), 7)
-    assert network.wait_for("it", lambda: network.is_listening(Address(*master)), timeout=30)
+def test_a_port_hears_a_caller_that_speaks_long_after_its_call():
+    with Trainers(2) as trainers, ExitStack() as stack:
+        listener = trainers.listeners[0]
+        port = stack.enter_context(closing(Port(trainers.clusters[0], listener)))
+        call = stack.enter_context(socket.create_connection(listener.getsockname(), PATIENCE))
 
-    with socket.create_connection(master, timeout=30) as call:
         time.sleep(BLIP)  # The fault itself.
-        call.sendall(b"worker-0")
+        authentication.prove(call, is_caller=True)
+        Connection(call).send(b"ring")
 
-        assert call.recv(64) == b"qnd" + (7).to_bytes(8)
-        number, (link,) = met.result()
-        with link:
-            assert (number, link.getpeername()) == (7, call.getsockname())
+        with port.take("ring", PATIENCE) as link:
+            assert link.socket.getpeername() == call.getsockname()

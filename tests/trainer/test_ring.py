@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from qnd.contracts.cluster import find_cluster
-from qnd.distributed import all_reduce, rendezvous
+from groups import PATIENCE, Trainers
+from qnd.distributed import all_reduce, forming
+from qnd.distributed.group import Group
+from qnd.distributed.membership import view_of
+from qnd.distributed.port import Connection, call
 from qnd.distributed.ring import Ring
 from qnd.fit import checksums
 from qnd.process.errors import PeerLostError
-from training import free_ports
-
-PATIENCE = 60
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def make_rings():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             where = listener.getsockname()
             pairs = [(socket.create_connection(where), listener.accept()[0]) for _ in range(size)]
+        pairs = [[*map(Connection, pair)] for pair in pairs]
         made.extend(Ring(at, size, pairs[at - 1][1], pairs[at][0]) for at in range(size))
         return made[-size:]
 
@@ -103,21 +104,22 @@ def test_a_forked_child_keeps_no_connection_alive(make_rings):
         child.join()
 
 
-def test_a_task_that_registers_and_dies_holds_up_nobody_for_ever(monkeypatch):
-    monkeypatch.setattr(rendezvous, "_RING_SECONDS", 0.5)
-    master, worker = (f"127.0.0.1:{port}" for port in free_ports(2))
-    hosts = {"master_host": master, "worker_hosts": worker}
-    (linked,) = at_once(rendezvous.form_ring, [find_cluster(**hosts, task_type="master")])
+def test_a_task_that_calls_and_dies_holds_up_nobody_for_ever():
+    with Trainers(2) as trainers:
+        cluster, listener = trainers.clusters[0], trainers.listeners[0]
+        trainers.listeners[1].close()
+        (linked,) = at_once(lambda each: Group(each, listener=listener), [cluster])
 
-    rendezvous.barrier(find_cluster(**hosts, task_type="worker"))
+        call(cluster.addresses[cluster.task], forming.purpose(view_of(cluster), "ring")).close()
 
-    with pytest.raises(PeerLostError, match="lost worker-0 as the job started"):
-        linked.result(PATIENCE)
+        with pytest.raises(PeerLostError, match="as the job started"):
+            linked.result(PATIENCE)
 
 
-def test_a_gradient_through_a_sum_is_refused_and_not_dropped(make_rings, monkeypatch):
-    monkeypatch.setattr(all_reduce, "_rings", make_rings(2)[:1])
-    member = all_reduce.Communicator(all_reduce.new_group(), 0, 2, "/device:CPU:0")
+def test_a_gradient_through_a_sum_is_refused_and_not_dropped():
+    with Trainers(2) as trainers:
+        tasks, _ = trainers.form(0, 1)
+    member = all_reduce.Communicator(all_reduce.new_group(), 0, 2, "/device:CPU:0", tasks=tasks)
 
     def step(own):
         with tf.GradientTape() as tape:

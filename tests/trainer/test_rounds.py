@@ -6,7 +6,16 @@ import random
 
 import pytest
 
-from qnd.supervisor.rounds import GATHER_SECONDS, LATE_WORKER_SECONDS, Ending, Report, Rounds
+from qnd.contracts.membership import MemberState, Standing
+from qnd.supervisor.reports import Report
+from qnd.supervisor.rounds import (
+    GATHER_SECONDS,
+    LATE_WORKER_SECONDS,
+    MIN_SURVIVORS_SECONDS,
+    SURVIVORS_SECONDS,
+    Ending,
+    Rounds,
+)
 
 ALL_REDUCE = ["master-0", "worker-0", "worker-1"]
 ON_PS = [*ALL_REDUCE, "ps-0"]
@@ -22,7 +31,8 @@ class Supervisors:
         self.turn()
 
     def come(self, task):
-        self.reports[task] = Report(task=task, supervisor=str(next(self._ids)), address=task)
+        number = next(self._ids)
+        self.reports[task] = Report(task=task, supervisor=str(number), address=f"{task}:{number}")
 
     def change(self, task, **fields):
         self.reports[task] = dataclasses.replace(self.reports[task], **fields)
@@ -36,10 +46,31 @@ class Supervisors:
 
     def obey(self, task):
         order, report = self.rounds.order, self.reports[task]
-        if report.running and report.round != order.round:
+        address = order.addresses.get(task)
+        if report.running and (report.round, report.trainer) != (order.round, address):
             self.change(task, running=False)
-        elif order.includes(task, report.supervisor) and report.round != order.round:
-            self.change(task, round=order.round, running=True, exit_code=None)
+        elif report.running:
+            self.change(task, view=order.view)
+        elif address == report.address:
+            self.change(task, round=order.round, running=True, exit_code=None, view=order.view)
+            self.change(task, trainer=address, address=f"{task}:{next(self._ids)}")
+            self.change(task, state=MemberState())
+
+    def declare(self, standing, *tasks):
+        for task in tasks or self.reports:
+            self.change(task, state=MemberState(standing=standing))
+        self.turn()
+
+    def replace_leader(self, *absent):
+        """Returns the reports of the followers that have not found the successor."""
+        generation = next(self._ids)
+        self.rounds = Rounds(ALL_REDUCE, leader="master-0", min_workers=0, generation=generation)
+        self.come("master-0")
+        return {task: self.reports.pop(task) for task in absent}
+
+    @property
+    def trainers(self):
+        return {task: self.reports[task].trainer for task in self.running}
 
     def turn(self, seconds=0):
         for wait in (0, 0, seconds, 0):
@@ -133,7 +164,7 @@ def test_a_lost_host_is_no_crash_and_its_successor_is_taken_in(
     assert supervisors.running == left
 
     supervisors.come(lost)
-    assert not supervisors.rounds.order.includes(lost, supervisors.reports[lost].supervisor)
+    assert supervisors.reports[lost].address not in supervisors.rounds.order.addresses.values()
     supervisors.turn()
     if left:
         assert supervisors.rounds.ending == (None if ending else Ending.REGROUP)
@@ -167,6 +198,123 @@ def test_only_the_leaders_success_ends_the_job():
     supervisors.turn()
 
     assert (supervisors.rounds.order.over, supervisors.running) == (True, {"worker-1", "ps-0"})
+
+
+def surviving(**options):
+    supervisors = training(**options)
+    supervisors.declare(Standing.SURVIVING)
+    return supervisors
+
+
+@pytest.mark.parametrize("lost", ALL_REDUCE)
+def test_survivors_stay_and_a_crash_among_them_is_counted_once(lost):
+    supervisors = surviving()
+    before = supervisors.trainers
+
+    supervisors.exit(lost, 137)
+    supervisors.turn()
+    supervisors.declare(Standing.SURVIVING, lost)
+
+    line, order = supervisors.rounds.line, supervisors.rounds.order
+    assert {task for task in ALL_REDUCE if supervisors.trainers[task] != before[task]} == {lost}
+    assert (line.round, line.crashes, line.blame) == (1, 1, lost)
+    assert order.view.addresses == supervisors.trainers
+
+
+@pytest.mark.parametrize("standing", [Standing.GIVING_UP, Standing.FIXED])
+def test_all_start_again_if_a_member_cannot_go_on(standing):
+    supervisors = surviving()
+
+    supervisors.declare(standing, "worker-0")
+    supervisors.exit("worker-1", 137)
+
+    assert supervisors.rounds.ending == Ending.PEER_LOST
+
+
+def test_an_error_among_survivors_fails_the_job():
+    supervisors = surviving()
+
+    supervisors.exit("worker-1", 1)
+    supervisors.exit("master-0", 75)
+    supervisors.turn()
+
+    assert supervisors.rounds.order.failed == supervisors.reports["worker-1"].supervisor
+
+
+def test_the_leaders_success_ends_the_job_without_a_newcomer():
+    supervisors = surviving()
+    supervisors.exit("worker-1", 137)
+    supervisors.turn()
+
+    supervisors.exit("master-0", 0)
+    supervisors.turn()
+
+    assert (supervisors.rounds.order.over, supervisors.running) == (True, {"worker-0"})
+
+
+@pytest.mark.parametrize(
+    ("absent", "seconds"), [([], MIN_SURVIVORS_SECONDS), (["worker-1"], SURVIVORS_SECONDS)]
+)
+def test_a_successor_prepares_while_it_waits_for_the_survivors(absent, seconds):
+    supervisors = surviving()
+    before = supervisors.rounds.order
+    supervisors.replace_leader(*absent)
+
+    supervisors.turn(seconds - 0.5)
+    assert supervisors.rounds.order.view == before.view
+    trainers = supervisors.trainers
+    assert trainers.keys() == set(ALL_REDUCE) - set(absent)
+
+    supervisors.turn(0.5)
+    order = supervisors.rounds.order
+    assert (order.round, supervisors.trainers) == (before.round, trainers)
+    assert order.view.addresses == {t: before.addresses[t] for t in trainers if t != "master-0"}
+
+
+def test_a_successor_goes_on_from_the_latest_view_whoever_calls_first():
+    supervisors = surviving(min_workers=0)
+    dropped = supervisors.reports.pop("worker-1")
+    supervisors.turn()
+    late = supervisors.replace_leader("worker-0")
+    supervisors.reports["worker-1"] = dropped
+    supervisors.turn(1)
+
+    supervisors.reports |= late
+    supervisors.turn(SURVIVORS_SECONDS)
+
+    assert supervisors.rounds.order.view.addresses == {"worker-0": late["worker-0"].trainer}
+
+
+def test_a_successor_starts_a_new_round_if_the_survivors_die_meanwhile():
+    supervisors = surviving()
+    supervisors.replace_leader("worker-1")
+    supervisors.turn()
+
+    supervisors.exit("worker-0", 137)
+    supervisors.turn(SURVIVORS_SECONDS)
+    supervisors.turn()
+
+    assert supervisors.rounds.order.view.addresses == supervisors.trainers
+    assert supervisors.running == {"master-0", "worker-0"}
+
+
+def test_a_round_does_not_wait_for_an_address_that_the_round_before_has_spent():
+    supervisors = Supervisors(ALL_REDUCE)
+    started = supervisors.reports["worker-1"]
+    supervisors.reports["worker-1"] = Report(
+        task="worker-1", supervisor=started.supervisor, address=started.trainer
+    )
+    supervisors.rounds.note_step()
+    supervisors.exit("master-0", 137)
+    supervisors.obey("worker-0")
+    supervisors.advance()
+    supervisors.obey("master-0")
+    assert supervisors.rounds.order.addresses["worker-1"] == started.trainer
+
+    supervisors.reports["worker-1"] = started
+    supervisors.advance()
+
+    assert supervisors.rounds.ending == Ending.PEER_LOST
 
 
 @pytest.mark.parametrize("seed", range(4))

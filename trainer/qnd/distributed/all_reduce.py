@@ -177,6 +177,8 @@ class Communicator:
             total = tf.numpy_function(lambda x, _: self._by_ring(x, label), given, own.dtype)
             with tf.control_dependencies([total]):
                 self._order.assign(0.0, read_value=False)
+            # Or a tape would take the gradient through a sum for zero.
+            total = tf.raw_ops.PreventGradient(input=total, message="a sum over tasks has none")
         return tf.cast(tf.ensure_shape(total, own.shape), flat.dtype)
 
     def _by_ring(self, own: Any, label: int) -> Any:

@@ -34,6 +34,7 @@ NOTICE_SECONDS = 30
 PATIENCE_SECONDS = 600
 # For the followers to hear that the job is over.
 SHUTDOWN_SECONDS = 1.0
+_CANNOT_SURVIVE = (Standing.STARTING, Standing.FIXED)
 
 
 def main(command: Sequence[str]) -> int:
@@ -85,7 +86,7 @@ class _Supervisor:
         cluster, link = self._cluster, LeaderLink()
         tasks = [str(task) for task in cluster.addresses] or [self._task]
         fewest = as_step(os.environ.get(variables.MIN_WORKERS))
-        rounds = Rounds(tasks, leader=self._task, min_workers=fewest, follows=self._generation > 0)
+        rounds = Rounds(tasks, leader=self._task, min_workers=fewest, generation=self._generation)
         own = cluster.addresses.get(cluster.task, Address("127.0.0.1", 0))
         if len(tasks) > 1:
             try:
@@ -217,10 +218,14 @@ class _Supervisor:
 
     def _tend(self, trainer: TrainerProcess, order: Order | None, *, is_over: bool) -> None:
         if order:
-            is_kept = order.addresses.get(self._task) == trainer.address
+            named = order.round, order.addresses.get(self._task)
+            is_kept = named == (trainer.round, trainer.address)
             trainer.view = order.view if is_kept else trainer.view
         else:
-            is_kept = trainer.link.state.standing not in (Standing.STARTING, Standing.FIXED)
+            # A newcomer that nobody can take in would keep the group standing by for ever.
+            members = trainer.view.addresses.values() if trainer.view else ()
+            is_member = trainer.address in members
+            is_kept = is_member and trainer.link.state.standing not in _CANNOT_SURVIVE
         if not is_kept:
             trainer.kill()
         elif trainer.view:

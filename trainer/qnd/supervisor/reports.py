@@ -28,8 +28,13 @@ class Report:
     view: View | None = None
 
     @property
+    def survives(self) -> bool:
+        """Whether its last trainer has said that it outlives its peers."""
+        return self.state.standing in (Standing.SURVIVING, Standing.FINISHING)
+
+    @property
     def has_state(self) -> bool:
-        return self.running and self.state.standing in (Standing.SURVIVING, Standing.FINISHING)
+        return self.running and self.survives
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Report":

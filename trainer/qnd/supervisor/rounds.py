@@ -4,8 +4,9 @@ Within a round whose trainers survive, it leaves their comings and goings to `Vi
 """
 
 import dataclasses
+import itertools
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -19,6 +20,8 @@ from qnd_api.progress import RoundLine
 GATHER_SECONDS = 3.0
 # For followers that have outlived a leader to find its successor, whose name a cache may deny.
 SURVIVORS_SECONDS = 10.0
+# Even if all tasks have called by then: one may be a pod that has been replaced, with an old state.
+MIN_SURVIVORS_SECONDS = 2.0
 # A job with ps needs no worker, but one that has not asked to go without any waits this long.
 LATE_WORKER_SECONDS = 30.0
 # Then the trouble may be in the pods themselves, such as a GPU that is in a bad state.
@@ -49,12 +52,15 @@ class _Round:
 
 class Rounds:
     def __init__(
-        self, tasks: Sequence[str], *, leader: str, min_workers: int | None, follows: bool = False
+        self, tasks: Sequence[str], *, leader: str, min_workers: int | None, generation: int = 0
     ) -> None:
-        """It `follows` another supervisor if the leader's task has had one before."""
-        self._leader, self._follows = leader, follows
+        """The `generation` is higher than that of any supervisor that has led before."""
+        self._leader, self._follows = leader, generation > 0
         self.resize(tasks, min_workers)
         self._views: Views | None = None
+        self._view_ids = view_ids(generation)
+        # Set while it waits for more of the followers that have outlived a leader.
+        self._adopted_at: float | None = None
         # The one under way, or the last.
         self._round = _Round()
         self._enough_since: float | None = None
@@ -92,8 +98,10 @@ class Rounds:
         """`reports` are those of the supervisors that are in touch, the leader's own among them."""
         if self.order.over:
             return
-        if not self._round.id:
+        if not self._round.id or self._adopted_at is not None:
             self._adopt(reports, now)
+        if self._views and self._gathers(self._views, reports, now):
+            return
         if self._views and not self.ending and self._outlives(self._views, reports, now):
             return
         own, states = reports[self._leader], self._observe(reports)
@@ -114,28 +122,44 @@ class Rounds:
         return dataclasses.replace(self.order, addresses=kept, over=True)
 
     def _adopt(self, reports: Mapping[str, Report], now: float) -> None:
-        """The round of followers that have outlived the leader."""
+        """The round of those followers that have outlived the leader with the latest view."""
         for each in reports.values():
-            if each.has_state and each.round and each.view:
-                self._round = _Round(id=each.round, has_stepped=True)
-                until = now + SURVIVORS_SECONDS
-                self._views = Views(each.view, each.view.addresses, gather_until=until)
+            latest = self._views.view.id if self._views else ""
+            if each.has_state and each.round and each.view and each.view.id > latest:
+                self._round = _Round(id=each.round, has_stepped=True, has_survivors=True)
+                view = each.view
+                self._views = Views(view, view.addresses, self._view_ids, is_inherited=True)
+                self._adopted_at = now if self._adopted_at is None else self._adopted_at
                 self.line = RoundLine(round=1, tasks=0)
-                return
+
+    def _gathers(self, views: Views, reports: Mapping[str, Report], now: float) -> bool:
+        """Any task may know of a later view, so none is given out. Only the leader starts."""
+        if self._adopted_at is None:
+            return False
+        if address := self._ready(reports).get(self._leader):
+            views.addresses[self._leader] = address
+        has_all = reports.keys() >= set(self.tasks)
+        if now - self._adopted_at < (MIN_SURVIVORS_SECONDS if has_all else SURVIVORS_SECONDS):
+            addresses = dict(views.addresses)
+            self.order = Order(round=self._round.id, addresses=addresses, view=views.view)
+            return True
+        # The last leader may have counted the crashes of the others.
+        kept = {self._leader, *views.members(reports)}
+        views.addresses = {task: each for task, each in views.addresses.items() if task in kept}
+        self._adopted_at = None
+        return False
 
     def _outlives(self, views: Views, reports: Mapping[str, Report], now: float) -> bool:
         """Whether the round goes on, whatever has happened to its trainers."""
         current = self._round
         reports = {task: each for task, each in reports.items() if task in self.tasks}
-        if views.is_gathering(reports, now):
-            self.order = Order(round=current.id, addresses=dict(views.addresses), view=views.view)
-            return True
         members = views.members(reports)
         standings = {each.state.standing for each in members.values()}
-        if not any(each.has_state for each in members.values()) and not current.has_survivors:
-            return False
-        current.has_survivors = True
         ours = {t: x for t, x in reports.items() if x.trainer == views.addresses.get(t, "")}
+        # Even by the word of one that has ended, since the others' reports may be on their way.
+        current.has_survivors |= any(each.survives for each in ours.values())
+        if not current.has_survivors:
+            return False
         current.members = {task: each.supervisor for task, each in ours.items()}
         ended = {t: x.exit_code for t, x in ours.items() if x.exit_code is not None}
         errors = [code for code in ended.values() if code and not exit_codes.is_transient(code)]
@@ -145,7 +169,7 @@ class Rounds:
             self._views = None
             return False
         gives_up = any(each.state.standing == Standing.GIVING_UP for each in ours.values())
-        if errors or gives_up or views.is_hopeless or not members:
+        if errors or gives_up or views.is_hopeless or not views.may_have_members(reports):
             self._end_round(reports, has_leader=self._leader in members)
         elif Standing.FINISHING not in standings:
             views.advance(reports, self._wanted, now)
@@ -180,6 +204,10 @@ class Rounds:
         for task, supervisor in current.members.items():
             report = reports.get(task)
             if report is None or report.supervisor != supervisor:
+                current.is_disturbed = True
+                continue
+            if report.round != current.id and report.trainer == self.order.addresses.get(task, ""):
+                # Its offer was out of date: it has spent that address on the round before.
                 current.is_disturbed = True
                 continue
             current.is_disturbed |= report.leaving
@@ -252,10 +280,10 @@ class Rounds:
         self._round = _Round(id=uuid.uuid4().hex, members=members)
         trainers = {task: ready[task] for task in self._wanted.tasks if task in ready}
         view = dataclasses.replace(
-            self._wanted, number=1, id=self._round.id[:12], addresses=trainers
+            self._wanted, number=1, id=next(self._view_ids), addresses=trainers
         )
         self.order = Order(round=self._round.id, addresses=ready, view=view, crashes=crashes)
-        self._views = Views(view, ready)
+        self._views = Views(view, ready, self._view_ids)
 
     def _seconds_to_gather(self, ready: Collection[str]) -> float:
         if len(ready) == len(self.tasks):
@@ -279,6 +307,12 @@ class Rounds:
         needed = (task for task in self.tasks if task == self._leader or not _is_worker(task))
         has_needed = all(task in tasks for task in needed)
         return has_needed and sum(map(_is_worker, tasks)) >= self._min_workers
+
+
+def view_ids(generation: int) -> Iterator[str]:
+    """They sort in the order that they are given out, through all rounds and leaders."""
+    run = uuid.uuid4().hex[:8]
+    return (f"{generation:012}-{count:09}-{run}" for count in itertools.count())
 
 
 def _is_worker(task: str) -> bool:

@@ -4,9 +4,8 @@ It sees only to progress. Whatever it decides, the trainers never mix two histor
 """
 
 import dataclasses
-import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from qnd.contracts.membership import View
 from qnd.supervisor.reports import Report
@@ -23,10 +22,17 @@ DONE_SECONDS = 10.0
 
 class Views:
     def __init__(
-        self, view: View, addresses: Mapping[str, str], *, gather_until: float = 0
+        self,
+        view: View,
+        addresses: Mapping[str, str],
+        ids: Iterator[str],
+        *,
+        is_inherited: bool = False,
     ) -> None:
-        """Until `gather_until`, members that have not reported yet may still do so."""
-        self.view, self._gather_until = view, gather_until
+        """The view `is_inherited` if an earlier leader has given it out."""
+        self.view, self._ids = view, ids
+        # That leader may have told only some of it, who then accuse the others of staying away.
+        self._trusts_accusations = not is_inherited
         # Of the members and the newcomers.
         self.addresses = dict(addresses)
         # Since they were last taken: the trainers that have died, and their exit codes.
@@ -49,25 +55,15 @@ class Views:
             if report and report.running and report.trainer == self.view.addresses[task]
         }
 
-    def is_gathering(self, reports: Mapping[str, Report], now: float) -> bool:
-        if now < self._gather_until:
-            heard = (each.view for each in reports.values() if each.view and each.has_state)
-            latest = max(heard, key=lambda view: view.number, default=self.view)
-            if latest.number > self.view.number:
-                self.view, self.addresses = latest, dict(latest.addresses)
-            if reports.keys() >= self.view.addresses.keys():
-                self._gather_until = 0
-        return now < self._gather_until
+    def may_have_members(self, reports: Mapping[str, Report]) -> bool:
+        return any(_is_there(reports.get(task), x) for task, x in self.view.addresses.items())
 
     def advance(self, reports: Mapping[str, Report], wanted: View, now: float) -> None:
         """`wanted` has the job's tasks, and how many are needed."""
-        suspect = self._suspect(reports)
+        suspect = self._suspect(reports) if self._trusts_accusations else None
         for task, address in list(self.addresses.items()):
             report = reports.get(task)
-            is_there = report and (
-                report.running if report.trainer == address else report.address == address
-            )
-            if not is_there or task == suspect or task not in wanted.tasks:
+            if not _is_there(report, address) or task == suspect or task not in wanted.tasks:
                 del self.addresses[task]
                 self._joined_at.pop(task, None)
                 if report and report.trainer == address and not report.leaving:
@@ -95,7 +91,8 @@ class Views:
             wanted, number=view.number, id=view.id, addresses=members, needed=needed
         )
         if new != view or any(reports[task].state.broken == view.id for task in members):
-            self.view = dataclasses.replace(new, number=view.number + 1, id=uuid.uuid4().hex[:12])
+            self.view = dataclasses.replace(new, number=view.number + 1, id=next(self._ids))
+            self._trusts_accusations = True
 
     def _suspect(self, reports: Mapping[str, Report]) -> str | None:
         """A follower if there is a choice, since two that are cut apart accuse each other."""
@@ -113,3 +110,10 @@ class Views:
             self._not_before[task] = now + min(backoff, MAX_BACKOFF_SECONDS)
         if code in (exit_codes.SUCCESS, exit_codes.TRANSIENT):
             self._failed_joins[task] += 1
+
+
+def _is_there(report: Report | None, address: str) -> bool:
+    """Whether that trainer runs, or its supervisor has yet to report its start."""
+    if report is None:
+        return False
+    return report.running if report.trainer == address else report.address == address
