@@ -367,7 +367,9 @@ class JobSpec(CheckedModel):
     @property
     def resizes_in_place(self) -> bool:
         """Whether the number of workers can change while the other pods stay."""
-        return self.restarts_in_place and self.worker.replicas > 0 and not self.scheduling.gang
+        # A task that has started alone has no secret, and listens for nobody.
+        has_peers = self.worker.replicas > 0 and len(self.training_tasks) > 1
+        return self.restarts_in_place and has_peers and not self.scheduling.gang
 
     @property
     def size(self) -> str:

@@ -21,7 +21,7 @@ def _leave(number: int, _: object) -> None:
     sys.exit(exit_codes.SIGNAL_BASE + number)
 
 
-class _Group(click.Group):
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -41,7 +41,7 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group,
+    cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     commands=[
         *(offline.init, launch.run, launch.submit),

@@ -127,8 +127,11 @@ class Provisioner:
             await self._client.create(SECRETS.path(self._key.namespace), body)
         except ApiError as error:
             # A quota is asked before the name is looked up, and may be full with this very one.
-            has_run = job.status.planner_state.has_run
-            if not (error.is_about_a_taken_name or (error.code == 403 and has_run)):
+            state = job.status.planner_state
+            may_exist = error.code == 403 and "quota" in str(error)
+            if may_exist and (state.has_run or state.created):
+                return
+            if not error.is_about_a_taken_name:
                 raise blockers.explain(error, "Secret", body["metadata"]["name"]) from None
         self._has_secret = True
 

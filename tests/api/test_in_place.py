@@ -2,6 +2,7 @@
 
 import pytest
 
+from qnd_api import crd
 from qnd_api.progress import ProgressLine, RoundLine, parse_line
 from qnd_api.result import Result
 from qnd_api.tasks import Cause
@@ -115,3 +116,123 @@ def test_turning_it_on_restarts_a_job_and_leaving_it_off_does_not():
     stored, off, on = (make_job(**spec).spec.revision for spec in specs)
 
     assert stored == off != on
+
+
+FIT = ["python", "-m", "qnd.fit", "train.py"]
+
+
+@pytest.mark.parametrize(
+    ("command", "chosen", "is_on"),
+    [
+        (FIT, None, True),
+        (["sh", "-c", "cd /x && python -m qnd.fit train.py"], None, True),
+        (FIT, False, False),
+        (["python", "train.py"], None, False),
+        (["python", "train.py"], True, True),
+    ],
+)
+def test_it_is_the_default_for_fit_and_a_choice_survives_every_form(command, chosen, is_on):
+    policy = {} if chosen is None else {"restartInPlace": chosen}
+    spec = make_job(command=command, runPolicy=policy).spec
+
+    for form in (spec.to_json(), spec.to_short_json()):
+        assert form.get("runPolicy", {}).get("restartInPlace", "unset") == policy.get(
+            "restartInPlace", "unset"
+        )
+        assert type(spec).model_validate(form).restarts_in_place == is_on
+
+
+def test_the_api_server_fills_in_no_choice():
+    (version,) = crd.definition()["spec"]["versions"]
+    spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    field = spec["properties"]["runPolicy"]["properties"]["restartInPlace"]
+
+    assert field.keys() == {"type", "description"}
+
+
+def counts(world):
+    workers = world.status.roles["worker"]
+    return world.status.ready, workers.desired, workers.running
+
+
+@pytest.mark.parametrize("shape", [{}, {"masters": 0}, {"ps": 1}, {"evaluators": 1}])
+@pytest.mark.parametrize(
+    "worker", [{"replicas": 2}, {"replicas": 5}, {"replicas": 4, "minReplicas": 2}]
+)
+def test_scaling_keeps_the_other_pods_and_counts_as_no_fault(shape, worker):
+    world = in_place(workers=3, **shape)
+    before, size = world.uids(), worker["replicas"]
+
+    world.edit(worker=worker)
+    world.settle(100)
+
+    status, total = world.status, len(before) - 3 + size
+    assert world.tasks.keys() == {task.name for task in world.job.spec.tasks}
+    assert all(before.get(name, uid) == uid for name, uid in world.uids().items())
+    assert (status.reason, status.attempt, status.restarts) == ("Training", 1, 0)
+    assert counts(world) == (f"{total}/{total}", size, size)
+
+
+@pytest.mark.parametrize(
+    ("shape", "workers"),
+    [
+        ({"workers": 0}, 1),
+        ({"workers": 1}, 0),
+        ({"masters": 0, "workers": 1}, 2),
+        ({"scheduling": {"gang": "Volcano"}}, 3),
+        ({"policy": {"restartInPlace": False}}, 3),
+    ],
+)
+def test_scaling_restarts_a_job_that_is_alone_or_a_gang(shape, workers):
+    world = in_place(**shape)
+
+    world.edit(worker={"replicas": workers})
+    world.settle(100)
+
+    assert (world.status.reason, world.status.attempt) == ("Training", 2)
+
+
+def test_a_worker_that_is_wanted_again_waits_for_its_old_pod_to_go():
+    world = in_place()
+    before = world.uids()
+    world.edit(worker={"replicas": 1})
+    world.reconcile()
+    assert world.stopping() == {"worker-1"}
+
+    world.edit(worker={"replicas": 2})
+    assert not world.reconcile().start
+    assert world.status.phase == "Running"
+    world.settle(100)
+
+    assert {name for name, uid in world.uids().items() if before[name] != uid} == {"worker-1"}
+    assert (world.status.reason, world.status.restarts) == ("Training", 0)
+
+
+@pytest.mark.parametrize("has_stopped", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_job_that_is_scaled_while_suspended_resumes_with_that_size(has_stopped, size):
+    world = in_place()
+    world.edit(suspend=True)
+    (world.settle if has_stopped else world.reconcile)()
+
+    world.edit(worker={"replicas": size})
+    world.settle(100)
+    assert (world.status.phase, world.tasks) == ("Suspended", {})
+
+    world.edit(suspend=False)
+    world.settle(100)
+    assert (world.status.reason, world.status.restarts) == ("Training", 0)
+    assert counts(world) == (f"{size + 1}/{size + 1}", size, size)
+
+
+def test_a_job_that_grows_trains_on_and_says_what_it_waits_for():
+    world = in_place()
+    world.edit(worker={"replicas": 3})
+    world.reconcile()
+    assert world.status.message == "training with 2 of 3 workers; the others are starting"
+
+    world.change("worker-2", blocker=Cause("Unschedulable", "no node has room"))
+    world.settle(10_000)
+
+    assert (world.status.phase, counts(world)) == ("Running", ("3/4", 3, 2))
+    assert world.status.message == "training with 2 of 3 workers; worker-2: no node has room"

@@ -114,7 +114,9 @@ def test_the_operator_passes_the_restricted_level(namespace):
 
 def test_the_operator_cannot_read_secrets_edit_jobs_or_delete_output(namespace):
     assert can(namespace, OPERATOR_ACCOUNT, "patch tfqndjobs --subresource=status")
-    for request in ("get secrets", "patch tfqndjobs", "delete persistentvolumeclaims"):
+    assert can(namespace, OPERATOR_ACCOUNT, "create secrets")
+    secrets = (f"{verb} secrets" for verb in ("get", "list", "watch", "patch", "update", "delete"))
+    for request in (*secrets, "patch tfqndjobs", "delete persistentvolumeclaims"):
         assert not can(namespace, OPERATOR_ACCOUNT, request), request
 
 

@@ -11,7 +11,7 @@ from cluster import wait_until
 from command import qnd
 
 SCRIPT = """
-import argparse, os, signal
+import argparse, os, time
 
 import keras
 import numpy as np
@@ -21,17 +21,11 @@ parser.add_argument("--epochs", type=int, required=True)
 epochs = parser.parse_args().epochs
 
 
-def hold_until_stopped(epoch, logs):
-    is_leader = os.environ.get("QND_IS_LEADER") == "1"
-    if epoch == 2 and is_leader and not os.path.exists("/dev/shm/held"):
-        open("/dev/shm/held", "w").close()
-        # This hears of the signal, and leaves its handler in place.
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        signal.set_wakeup_fd(told)
+def hold_until_told(epoch, logs):
+    if epoch == 2 and os.environ.get("QND_IS_LEADER") == "1":
         print("holding", flush=True)
-        while os.read(heard, 1)[0] != signal.SIGTERM:
-            pass
+        while not os.path.exists("/dev/shm/go"):
+            time.sleep(0.1)
 
 
 keras.utils.set_random_seed(1)
@@ -39,7 +33,7 @@ x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 y = np.sin(x).sum(axis=1)
 model = keras.Sequential([keras.Input([4]), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
 model.compile(keras.optimizers.SGD(0.02, momentum=0.9), "mse", metrics=["mae"])
-hold = keras.callbacks.LambdaCallback(on_epoch_begin=hold_until_stopped)
+hold = keras.callbacks.LambdaCallback(on_epoch_begin=hold_until_told)
 history = model.fit(x, y, batch_size=32, epochs=epochs, validation_split=0.2, callbacks=[hold])
 model.save("model.keras")
 print(history.history["val_mae"][-1])
@@ -78,11 +72,14 @@ def test_a_script_survives_a_deleted_worker_and_gives_plain_pythons_model(namesp
     assert (scaled.returncode, "cannot use ps" in scaled.stderr) == (2, True)
     before = uids()
     namespace.kubectl("delete", "pod", "train-worker-1", "--wait=false")
+    lost = before["train-worker-1"]
+    wait_until(lambda: uids().get("train-worker-1", lost) != lost, "its successor", timeout=300)
+    namespace.kubectl("exec", "train-master-0", "--", "touch", "/dev/shm/go")
 
     status = namespace.wait_for_job("train", "Succeeded", timeout=300)
     assert (status["disruptions"], status["failures"], status["progress"]["step"]) == (1, 0, 40)
     assert {name for name, uid in uids().items() if before[name] != uid} == {"train-worker-1"}
-    assert 0 < status["resumedFromStep"] < 40
+    assert "resumedFromStep" not in status
     assert status["progress"]["loss"] > 0
     assert status["metrics"]["mae"] == pytest.approx(float(plain.split()[-1]), abs=1e-4)
 

@@ -35,7 +35,7 @@ def tolerated(pod):
 
 
 def env(container):
-    return {variable["name"]: variable["value"] for variable in container["env"]}
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
 
 
 @pytest.mark.parametrize(

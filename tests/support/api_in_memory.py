@@ -68,7 +68,7 @@ class Api:
         await asyncio.sleep(0)
         at = f"{path}/{body['metadata']['name']}"
         if at in self.objects:
-            raise ApiError(409, "exists")
+            raise ApiError(409, "exists", "AlreadyExists")
         if body["kind"] == "Pod" and self._pods_in_quota() == self.max_pods:
             raise ApiError(403, "is forbidden: exceeded quota: few, requested: pods=1, used: ...")
         self.writes.append(("create", at))
@@ -78,7 +78,7 @@ class Api:
     async def replace(self, path, body):
         at = path.removesuffix("/status")
         if body["metadata"]["resourceVersion"] != self.objects[at]["metadata"]["resourceVersion"]:
-            raise ApiError(409, "conflict")
+            raise ApiError(409, "conflict", "Conflict")
         self.writes.append(("replace", at))
         return self.put(at, self.objects[at] | {"status": body["status"]})
 
@@ -144,6 +144,11 @@ class Lab:
         body["metadata"] |= {"uid": f"uid-{name}", "creationTimestamp": self.api.now.isoformat()}
         del body["status"]
         self.api.put(JOBS.path("lab", name), body)
+
+    def edit(self, name="job", **spec):
+        body = self.api.objects[path := JOBS.path("lab", name)]
+        body["metadata"]["generation"] += 1
+        self.api.put(path, body | {"spec": body["spec"] | spec})
 
     def status(self, name="job"):
         return self.api.objects[JOBS.path("lab", name)].get("status", {})

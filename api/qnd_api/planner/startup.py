@@ -135,11 +135,11 @@ def _describe(draft: PlanBuilder, blocker: Cause | None) -> None:
     workers = {task.name for task in spec.tasks if task.role == Role.WORKER and task != spec.leader}
     goes_on = not spec.restarts_in_place or (spec.ps.replicas and spec.can_train_with(up | workers))
     # Nothing is lost while a job grows, and those that it has train on.
-    goes_on = goes_on or (spec.resizes_in_place and not cause)
-    if can_train or training_over or (status.phase == Phase.RUNNING and goes_on):
+    grows = spec.resizes_in_place and not cause and spec.can_train_with(up | workers)
+    if can_train or training_over or (status.phase == Phase.RUNNING and (goes_on or grows)):
         state.has_run = True
         there = sum(name.startswith(Role.WORKER) for name in up)
-        if can_train and there < spec.worker.replicas and not training_over:
+        if (can_train or grows) and there < spec.worker.replicas and not training_over:
             why = blocker.message if blocker else cause or "the others are starting"
             message = f"training with {there} of {spec.worker.replicas} workers; {why}"
             draft.set_phase(Phase.RUNNING, SHORT_HANDED, message)

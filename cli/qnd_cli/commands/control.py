@@ -49,7 +49,7 @@ def resume(jobs: tuple[str, ...], sweep: str | None) -> None:
 @count_option("--ps", help="The new number of parameter servers.")
 @cluster_options
 def scale(job: str, workers: int | None, ps: int | None) -> None:
-    """Save, and restart with another number of tasks."""
+    """Go on with another number of tasks."""
     from qnd_client.jobs.on_cluster import ClusterJob
 
     api = connect()

@@ -5,6 +5,7 @@ would have logged, so that a new leader can add those that the lost one had not 
 """
 
 import functools
+import importlib
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -94,17 +95,17 @@ class _LeadersRuns:
         return {"create_run": create_run, **_filtered(functools.partial(self._new_in, store))}
 
     def _create_run(self, store: Any, create: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        from mlflow.entities import RunStatus
-        from mlflow.exceptions import MlflowException
-
+        running = importlib.import_module("mlflow.entities").RunStatus.RUNNING
+        refusal = importlib.import_module("mlflow.exceptions").MlflowException
         if len(_runs) >= len(self._earlier):
             run = create(*given, **named)
         else:
             run_id = self._earlier[len(_runs)]
             try:
                 run = store.get_run(run_id)
-                store.update_run_info(run_id, RunStatus.RUNNING, None, run.info.run_name)
-            except MlflowException:  # A store in the script's folder comes back with a save.
+                store.update_run_info(run_id, running, None, run.info.run_name)
+                mlflow_hooks.draw_as_for_a_new_run(store, named.get("tags"), named.get("run_name"))
+            except refusal:  # A store in the script's folder comes back with a save.
                 with mlflow_hooks.giving_run_id(run_id):
                     run = create(*given, **named)
             self._params[run.info.run_id] = set(run.data.params)
@@ -144,8 +145,7 @@ class _LeadersRuns:
                     there[number, key] = Counter(each.step for each in history)
                 there[number, key][step] -= 1
                 if there[number, key][step] < 0:
-                    from mlflow.entities import Metric
-
-                    store.log_metric(run_id, Metric(key, value, time, step))
+                    entities = importlib.import_module("mlflow.entities")
+                    store.log_metric(run_id, entities.Metric(key, value, time, step))
         finally:
             self._is_making_up = False
