@@ -285,6 +285,24 @@ def test_a_successor_goes_on_from_the_latest_view_whoever_calls_first():
     assert supervisors.rounds.order.view.addresses == {"worker-0": late["worker-0"].trainer}
 
 
+def test_a_pod_that_was_replaced_cannot_hand_a_successor_its_old_state():
+    supervisors = surviving()
+    old = supervisors.reports["worker-0"]
+    supervisors.come("worker-0")
+    supervisors.come("worker-1")
+    supervisors.turn()
+    supervisors.declare(Standing.SURVIVING, "worker-0")
+    supervisors.come("worker-1")
+    new = supervisors.replace_leader("worker-0")
+    supervisors.reports["worker-0"] = old
+    supervisors.turn(0.5)
+
+    supervisors.reports |= new
+    supervisors.turn(SURVIVORS_SECONDS)
+
+    assert supervisors.rounds.order.view.addresses == {"worker-0": new["worker-0"].trainer}
+
+
 def test_a_successor_starts_a_new_round_if_the_survivors_die_meanwhile():
     supervisors = surviving()
     supervisors.replace_leader("worker-1")
