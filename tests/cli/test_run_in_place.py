@@ -143,7 +143,7 @@ def test_a_script_ends_as_under_plain_python_though_it_loses_its_worker(tmp_path
     plain = subprocess.Popen([sys.executable, script, "--epochs=3"], cwd=tmp_path)
     options = ["--fit", "--workers=1", "--min-workers=0", f"--output-dir={tmp_path}/output"]
     with Running("run", script, *options, "--", "--epochs=3") as run:
-        seen = int(run.expect(r"evaluated step=(\d+)")[1])
+        run.expect(r"evaluated step=")
 
         # Held, so that it cannot replace the worker before the leader has gone on without it.
         run.process.send_signal(signal.SIGSTOP)
@@ -152,8 +152,8 @@ def test_a_script_ends_as_under_plain_python_though_it_loses_its_worker(tmp_path
         run.process.send_signal(signal.SIGCONT)
 
         assert run.finish() == 0
-    assert "round=2 tasks=1 crashes=0" in run.output
-    assert int(re.search(r"resumed_from=(\d+)", run.output)[1]) >= seen
+    assert "round=1 tasks=1 crashes=0" in run.output
+    assert "resumed_from" not in run.output
     assert plain.wait() == 0
     found, expected = (
         json.loads((folder / "result.json").read_text())

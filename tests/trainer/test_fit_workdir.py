@@ -235,35 +235,34 @@ def test_every_task_gets_back_what_was_kept(output, remote):
         write("empty", "")
         os.remove("before.txt")
         os.remove("data/cats/0.txt")
-        manifest = json.loads(json.dumps(first.keep(mark)))
+        manifest = json.loads(json.dumps(first.keep(mark, first.blobs)))
         first.publish()
         expected = contents(".")
     assert set(manifest) == {"deep/model", "empty", "before.txt", "data/cats/0.txt"}
     assert tf.io.gfile.stat(f"{folder}/files/deep/model").length == len(LARGE)
 
-    sent = []
     second, follower = workspace_for(folder), workspace_for(None)
     with entered(second):
         mark = second.mark()
-        second.restore(manifest, lambda piece: sent.append(piece) or piece)
-        assert second.keep(mark) == manifest
+        second.restore(manifest)
+        assert second.keep(mark, second.spool) == manifest
         assert contents(".") == expected
-    assert list(map(len, sent)) == [4000, 4000, 1000]
+    assert list(map(len, second.blobs.read(manifest["deep/model"], "it"))) == [4000, 4000, 1000]
+    shutil.copytree(second.spool.folder, follower.spool.folder)
     with entered(follower):
-        follower.restore(manifest, lambda _: sent.pop(0))
+        follower.restore(manifest)
         assert contents(".") == expected
-    assert not sent
 
 
 def test_a_log_that_is_held_open_goes_on_where_it_was(output):
     first, second = workspace_for(str(output)), workspace_for(str(output))
     with entered(first), open("log", "w") as log:
         log.write("header\n1\n")
-        manifest = first.keep({})
+        manifest = first.keep({}, first.blobs)
     with entered(second):
         with open("log", "w") as log:
             log.write("header\n")
-            second.restore(manifest, lambda piece: piece)
+            second.restore(manifest)
             log.write("2\n")
         assert Path("log").read_text() == "header\n1\n2\n"
 
@@ -272,15 +271,15 @@ def test_a_content_is_stored_once_and_until_nothing_names_it(output, leader):
     stored = output / "fit/blobs"
     with entered(leader):
         write("a", "one")
-        old = leader.keep({})
+        old = leader.keep({}, leader.blobs)
         inode = (stored / old["a"]).stat().st_ino
         write("b", "one")
-        assert leader.keep({}) == {"a": old["a"], "b": old["a"]}
+        assert leader.keep({}, leader.blobs) == {"a": old["a"], "b": old["a"]}
         assert (stored / old["a"]).stat().st_ino == inode
         write("a", "two")
-        leader.blobs.keep_only([leader.keep({})["a"]])
+        leader.blobs.keep_only([leader.keep({}, leader.blobs)["a"]])
         assert list(contents(stored).values()) == ["two"]
-        leader.keep({})
+        leader.keep({}, leader.blobs)
         assert sorted(contents(stored).values()) == ["one", "two"]
 
 
@@ -288,10 +287,10 @@ def test_a_content_is_stored_once_and_until_nothing_names_it(output, leader):
 def test_a_damaged_copy_is_named(output, leader, damage):
     with entered(leader):
         write("model")
-        manifest = leader.keep({})
+        manifest = leader.keep({}, leader.blobs)
         damage(output / "fit/blobs" / manifest["model"])
         with pytest.raises(StorageError, match="saved copy of model is missing or damaged"):
-            leader.restore(manifest, lambda piece: piece)
+            leader.restore(manifest)
 
 
 def test_a_full_disk_is_explained_and_spares_the_last_version(output, leader):
@@ -318,7 +317,7 @@ import tempfile
 workspace = Workspace({str(output)!r}, tempfile.mkdtemp(dir={str(output.parent)!r}))
 workspace.enter()
 open("model", "w").write("new")
-workspace.restore(workspace.keep({{}}), lambda piece: piece)
+workspace.restore(workspace.keep({{}}, workspace.blobs))
 workspace.publish()
 tf.config.threading.set_inter_op_parallelism_threads(3)
 tf.function(lambda: tf.io.write_file("data/traced", "new") and None)()

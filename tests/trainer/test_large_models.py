@@ -1,7 +1,6 @@
 """Tables that are updated by rows, and values that are held and sent without whole copies."""
 
 import queue
-from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -346,13 +345,12 @@ def test_values_arrive_whole_and_in_small_messages(monkeypatch):
         "step": np.int64(3),
         "nothing": np.zeros([0, 2]),
     }
-    sent = []
 
-    broadcast.send_values(SimpleNamespace(size=2, broadcast=sent.append), values)
+    sent = list(broadcast.encoded(values))
     assert max(sum(map(len, message)) for message in sent) < 64 * 6
-    received = broadcast.send_values(SimpleNamespace(size=2, broadcast=lambda _: sent.pop(0)), None)
+    received = broadcast.decoded(sent)
 
-    assert (list(received), sent) == (list(values), [])
+    assert list(received) == list(values)
     for name, value in values.items():
         np.testing.assert_array_equal(received[name], value, strict=True)
     assert received["text"] == values["text"]

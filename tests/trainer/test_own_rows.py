@@ -75,9 +75,9 @@ def flat(batch):
 @pytest.mark.parametrize("name", COMMUTING)
 def test_the_tasks_rows_make_the_scripts_batches(name):
     judge, *own = (COMMUTING[name]() for _ in range(4))
-    tasks = [partial_batches.partial_dataset(each, at, 3, "/") for at, each in enumerate(own)]
-    for each in tasks:
-        each.decode_ahead(all_rows=False)
+    tasks = [partial_batches.partial_dataset(each, "/") for each in own]
+    for rank, each in enumerate(tasks):
+        each.decode_ahead((rank, 3))
 
     for _ in range(2):
         for expected, *found in zip(judge, *(iter(x).batches for x in tasks), strict=True):
@@ -93,4 +93,4 @@ def test_the_tasks_rows_make_the_scripts_batches(name):
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_what_does_not_commute_is_read_whole(name):
-    assert Rewriter(0, 3, tf.Variable(False)).rewrite(WHOLE[name]()) is None
+    assert Rewriter(tf.Variable([0, 3])).rewrite(WHOLE[name]()) is None

@@ -5,13 +5,17 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from fitting import start_fit, succeed
+from qnd.contracts.membership import View
+from qnd.distributed.all_reduce import Communicator, new_group
+from qnd.distributed.group import RegroupedError
 from qnd.fit import script_env, sharding
-from qnd.keras_model import rollback
+from qnd.keras_model.step.function import SplitFunction
 from qnd.process.errors import UserError
 from training import STEPPING, progress_lines, weights
 
@@ -83,47 +87,42 @@ def test_from_keras_saves_all_that_it_has_reported(tasks, tmp_path):
     assert reported <= saved["global_step"] == iterations == master.result.checkpoint
 
 
-@pytest.mark.parametrize(
-    ("width", "seconds", "kept"), [(2, 0, 2), (1500, 0, 1), (1500, 1, 2)], ids=str
-)
-def test_only_its_size_decides_how_recent_a_models_copy_is(monkeypatch, width, seconds, kept):
-    variable, now = tf.Variable(tf.zeros([width, width])), [0.0]
-    monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    recent = rollback.Rollback([variable], is_for_one_step=False)
-    assert recent.restore() is None
+@pytest.mark.parametrize("failing", range(4))
+@pytest.mark.parametrize("is_elastic", [False, True])
+def test_a_step_that_loses_a_peer_at_any_sum_changes_nothing(failing, is_elastic):
+    layers = keras.layers
+    model = keras.Sequential(
+        [layers.Embedding(9, 4), layers.Flatten(), layers.Dropout(0.5), layers.BatchNormalization()]
+    )
+    model.compile(keras.optimizers.AdamW(0.1), "mse")
+    x, y, sums = tf.constant([[1], [2], [3], [4]]), tf.ones([4, 4]), []
+    model.train_on_batch(x, y)
+    step = tf.function(lambda x, y: model.train_step((x, y + tf.random.normal([4, 4]))))
+    split = SplitFunction(step.get_concrete_function(x, y))
+    inputs = [x, y, *split.function.captured_inputs]
+    split.find_batch(inputs)
+    split.adopt(0)
 
-    for step in (1, 2):
-        variable.assign(tf.fill(variable.shape, float(step)))
-        recent.renew(step)
-        now[0] += seconds
-    variable.assign_add(tf.ones_like(variable))
-    step, (value,) = recent.restore()
+    def add_up(own, label):
+        sums.append(label)
+        if len(sums) == failing + 1:
+            raise RegroupedError
+        return own
 
-    assert {step, *np.unique(value), *np.unique(variable)} == {kept}
+    tasks = SimpleNamespace(
+        is_shared=True, place=(0, 2), announced=View(is_elastic=is_elastic), sum=add_up
+    )
+    member = Communicator(new_group(), 0, 2, "/device:CPU:0", tasks=tasks)
+    variables = [*split.function.variables, split.counters]
+    before = [each.numpy() for each in variables]
 
+    with pytest.raises(RegroupedError):
+        split.call_split(inputs, member)
+    split.rehearse(member)
 
-def test_a_copy_for_one_step_is_never_an_older_one(monkeypatch):
-    monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=iter([0, 1, 1]).__next__))
-    undo = rollback.Rollback([tf.Variable(tf.zeros([1500, 1500]))], is_for_one_step=True)
-
-    undo.renew(1)
-    assert undo.restore()[0] == 1
-    undo.renew(2)
-    assert undo.restore() is None
-
-
-def test_a_step_is_undone_whichever_way_it_has_written():
-    dense, sparse = tf.Variable([1.0, 2.0]), tf.Variable([3.0, 4.0])
-    undo = rollback.Rollback([dense, sparse], is_for_one_step=True)
-    assert not undo.restore()
-
-    for step in range(2):
-        undo.renew(step)
-        dense.assign_add([1.0, 1.0])
-        sparse.scatter_add(tf.IndexedSlices([1.0], [0]))
-
-    assert undo.restore()
-    np.testing.assert_array_equal([dense, sparse], [[2, 3], [4, 4]])
+    np.testing.assert_equal([each.numpy() for each in variables], before)
+    split.call_split(inputs, member)
+    assert (model.optimizer.iterations.numpy(), split.counters.numpy().all()) == (2, True)
 
 
 def test_an_own_share_refuses_a_changing_number_of_tasks(monkeypatch):

@@ -32,14 +32,15 @@ def test_a_follower_gives_up_on_a_leader_whose_own_watchdog_cannot_run(tasks, wa
     _, worker = start(tasks, way, chief=("frozen", 600), worker=("none", 3))
 
     assert worker.wait() == 75, worker.log
-    assert "stalled for 3 s" in worker.result.error
+    assert "lost master-0, which has stalled" in worker.result.error
     assert worker.result.error in worker.log
 
 
 @pytest.mark.thorough(after=1)
 def test_a_follower_that_holds_up_the_job_shows_where(tasks, way):
-    master, worker = start(tasks, way, chief=("none", 6), worker=("stuck", 600))
+    master, worker = start(tasks, way, chief=("none", 6), worker=("stuck", 6))
 
     assert (master.wait(), worker.wait()) == (75, 75), master.log + worker.log
-    assert "training stalled for 6 s" in master.result.error
+    assert "training stalled for 6 s" in worker.result.error
+    assert "lost a peer" in master.result.error
     assert "in stuck_in_the_input" in worker.log

@@ -53,7 +53,7 @@ class ClusterJob(Job):
         self._edit({"suspend": False})
 
     def scale(self, *, workers: int | None = None, ps: int | None = None) -> None:
-        """Save, and restart with another number of tasks."""
+        """Go on with another number of tasks."""
         counts = (("worker", workers), ("ps", ps))
         if not (change := {role: {"replicas": n} for role, n in counts if n is not None}):
             raise Error("say what to scale to: --workers N, --ps N or both")

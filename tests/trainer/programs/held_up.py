@@ -19,7 +19,7 @@ X = np.ones([4, 1], np.float32)
 
 
 def hold_up(*_):
-    if trouble == "busy":  # For longer than a follower would wait without a heartbeat.
+    if trouble == "busy":  # For longer than a follower would wait for a leader that is frozen.
         time.sleep(5)
     elif trouble == "frozen":  # It keeps the lock that all of Python's threads need.
         ctypes.PyDLL(None).sleep(600)

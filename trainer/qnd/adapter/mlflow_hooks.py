@@ -52,3 +52,11 @@ def intercept_store(store: Any, hooks_for: Callable[[Any], dict[str, Hook]]) -> 
 def giving_run_id(run_id: str) -> Patch:
     """For a store in this process, which takes a new run's id from `uuid4`."""
     return replaced(uuid, "uuid4", lambda: uuid.UUID(run_id))
+
+
+@_needed
+def draw_as_for_a_new_run(store: Any, tags: Any, run_name: str | None) -> None:
+    """A store in this process names a run by Python's generator, which the script may use too."""
+    is_named = run_name or any(tag.key == "mlflow.runName" for tag in tags or ())
+    if not is_named and type(store).__name__ in ("FileStore", "SqlAlchemyStore"):
+        importlib.import_module("mlflow.utils.name_utils")._generate_random_name()

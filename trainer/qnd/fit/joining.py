@@ -103,7 +103,7 @@ class Joining:
             if request["kind"] != LOOP:
                 return answer(request, is_paused)
             # It cannot be ahead of a task that has begun the next call of `fit`.
-            return self._journal(request, goes_on_alone=False, is_past=True)
+            return self._journal(request, is_past=True)
 
         return JoinPoint(ticket=ticket, pauses_for=pauses_for, answer=answer_any, **more)
 
@@ -145,9 +145,9 @@ class Joining:
             is_open=self._can_hand_loop_on,
         )
 
-    def _answer_in_loop(self, request: Request, is_paused: bool) -> Answer | None:
+    def _answer_in_loop(self, request: Request, _: bool) -> Answer | None:
         if request["kind"] == LOOP:
-            return self._journal(request, goes_on_alone=False, is_past=False, is_paused=is_paused)
+            return self._journal(request)
         is_ahead = request["kind"] == END or request.get("call", 0) > self.finished_calls
         if is_ahead and self._group.donor.is_short():
             self._group.tasks.give_up("a new task has not repeated the script's own loop")
@@ -159,13 +159,11 @@ class Joining:
         return is_kept
 
     def _journal(
-        self, request: Request, *, goes_on_alone: bool, is_past: bool, is_paused: bool = False
-    ) -> Answer | None:
+        self, request: Request, *, goes_on_alone: bool = False, is_past: bool = False
+    ) -> Answer:
         if not (tail := self._own_loop.tail(request["start"])):
             return Answer({"is_lost": True})
         content, end = tail
-        if not (content or is_paused or is_past or goes_on_alone):
-            return None
         facts = {"end": end, "goes_on_alone": goes_on_alone or (is_past and not content)}
         return Answer(self.facts() | facts, files={_JOURNAL: [content]})
 
@@ -201,7 +199,7 @@ class Joining:
     def _answer_alone(self, request: Request, _: bool) -> Answer | None:
         if request["kind"] != LOOP:
             return None
-        return self._journal(request, goes_on_alone=request["is_ready"], is_past=False)
+        return self._journal(request, goes_on_alone=request["is_ready"])
 
     def note_difference(self) -> None:
         """A peer's journal is of no use to this task."""

@@ -1,0 +1,38 @@
+"""All-reduce by `from_keras`, on rows that count themselves. See `faults_at`."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import faults_at  # noqa: F401
+import qnd
+
+x = np.random.default_rng(1).normal(size=[240, 6]).astype("float32")
+
+
+class Counting(keras.layers.Layer):
+    """Its weight says how often each row has been trained on."""
+
+    def build(self, _):
+        self.seen = self.add_weight([len(x)], "zeros", trainable=False, name="seen")
+
+    def call(self, numbers, training=False):
+        if training:
+            self.seen.assign_add(tf.reduce_sum(tf.one_hot(tf.cast(numbers, tf.int32), len(x)), 0))
+        return tf.gather(x, tf.cast(numbers, tf.int32))
+
+
+def build():
+    layers = [Counting(name="counting"), keras.layers.Dense(8), keras.layers.BatchNormalization()]
+    model = keras.Sequential(
+        [keras.Input([]), *layers, keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+    )
+    model.compile(keras.optimizers.SGD(0.01, 0.9), "mse")
+    return model
+
+
+def rows():
+    return np.arange(len(x), dtype="float32"), np.tanh(x.sum(1, keepdims=True))
+
+
+qnd.def_run(prepare_filename_queues=False)(qnd.from_keras(build), rows)
