@@ -87,6 +87,7 @@ class Launcher:
     ) -> None:
         self._job = job
         self._output_dir = output_dir
+        self._has_several_trainers = _may_have_several_trainers(job.spec)
         self._hosts: dict[str, list[str]] = {}
         for task in job.spec.training_tasks:
             self._hosts.setdefault(task.role.value, []).append(address_of(task))
@@ -139,11 +140,24 @@ class Launcher:
             found[variables.HAS_EVALUATOR] = "1"
         if gpus := spec.role(task.role).gpus or sum(gpu_limits(container).values()):
             found[variables.GPUS] = str(gpus)
+        if runs_fit(container) and self._has_several_trainers:
+            found[variables.SEVERAL_TRAINERS] = "1"
         if disk := container.get("resources", {}).get("limits", {}).get("ephemeral-storage"):
             found[variables.CACHE_SIZE] = str(int(parse_quantity(disk) / 2))
         if runs_fit(container) and (cores := _cores(container)):
             found |= dict.fromkeys(_THREAD_VARIABLES, str(cores))
         return found
+
+
+def _may_have_several_trainers(spec: JobSpec) -> bool:
+    """A wrong yes costs a `--fit` job only its survivors, so a value that is not known counts."""
+    for role, gpus in gpu_counts(spec).items():
+        env = trainer_container(user_template(spec, role)).get("env", [])
+        given = {variable.get("name"): variable.get("value") for variable in env}
+        count = given.get(variables.TRAINERS, given.get(variables.GPUS, str(gpus)))
+        if count not in ("0", "1"):
+            return True
+    return False
 
 
 def origin_of(annotations: Mapping[str, str]) -> Json:

@@ -19,6 +19,8 @@ ATTEMPT_ID = "QND_ATTEMPT_ID"
 SECRET = "QND_SECRET"
 # How many trainers a `--fit` task runs. By default one for each of its GPUs.
 TRAINERS = "QND_TRAINERS"
+# "1" in all tasks if any may run several. They then tell each other their trainers' ports.
+SEVERAL_TRAINERS = "QND_SEVERAL_TRAINERS"
 # For the leader: JSON of what the job knows of its origin.
 ORIGIN = "QND_ORIGIN"
 # A file with JSON of the packages that `spec.pip` has installed.

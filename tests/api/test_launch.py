@@ -143,3 +143,19 @@ def test_escaped_text_survives_expansion(text):
 )
 def test_templates_merge_lists_by_name(base, overlay, merged):
     assert merge(base, overlay) == merged
+
+
+@pytest.mark.parametrize(
+    ("spec", "is_told"),
+    [
+        ({"worker": {"replicas": 1, "gpus": 1}}, False),
+        ({"worker": {"replicas": 1, "gpus": 2}}, True),
+        ({"worker": {"replicas": 1, "resources": {"limits": {"nvidia.com/gpu": 2}}}}, True),
+        ({"worker": {"replicas": 1}, "env": [{"name": "QND_TRAINERS", "value": "2"}]}, True),
+        ({"master": {"gpus": 2}, "env": [{"name": "QND_TRAINERS", "value": "1"}]}, False),
+    ],
+)
+def test_every_fit_task_is_told_if_any_has_several_trainers(spec, is_told):
+    _, env = launch(Role.MASTER, command=FIT, **spec)
+
+    assert ("QND_SEVERAL_TRAINERS" in env) == is_told

@@ -201,6 +201,12 @@ def test_fit_applies_over_a_manifest_beside_its_script(project, command, args, w
     assert {name for name in shipped(code) if name.endswith(".py")} == {script}
 
 
+def test_fit_takes_several_gpus_in_each_of_several_tasks(project):
+    result = dry_run("--fit", "--gpus=2", "--workers=1", target="My_Train.py")
+
+    assert (result.exit_code, result.stdout.count("gpus: 2")) == (0, 2), result.output
+
+
 OWN_COMMAND = {"spec": {"containers": [{"name": "trainer", "command": ["serve"]}]}}
 
 
@@ -208,7 +214,6 @@ OWN_COMMAND = {"spec": {"containers": [{"name": "trainer", "command": ["serve"]}
     ("target", "options", "message"),
     [
         ("My_Train.py", "--fit --ps=1", "--fit cannot use ps"),
-        ("My_Train.py", "--fit --gpus=2 --workers=1", "give --gpus 1 --workers 3"),
         ("go.sh", "--fit", "the job runs `sh go.sh`: give the Python script itself"),
         ({"command": ["python", "-c", "1"]}, "--fit", "the job runs `python -c 1`"),
         ({"image": "mine"}, "--fit", "the job has no command"),

@@ -5,7 +5,7 @@ import shlex
 
 from qnd_api import fit, notebooks
 from qnd_api.errors import Error
-from qnd_api.launch import gpu_counts, trainer_container, user_template
+from qnd_api.launch import trainer_container, user_template
 from qnd_api.model import Json
 from qnd_api.spec import JobSpec
 from qnd_api.supervision import is_python
@@ -80,11 +80,4 @@ def check_fit(spec: JobSpec, *, asked: bool = False) -> None:
         raise Error(
             f"--fit cannot change the command that a template gives the {others[0]}:"
             " move it to spec.command"
-        )
-    counts = gpu_counts(spec)
-    gpus = [counts[task.role] for task in spec.tasks]
-    if len(gpus) > 1 and max(gpus) > 1:
-        raise Error(
-            f"{name} gives each of several tasks one GPU, and a task asks for {max(gpus)}:"
-            f" for as many in all, give --gpus 1 --workers {sum(gpus) - 1}"
         )

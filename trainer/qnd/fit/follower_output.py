@@ -12,9 +12,10 @@ _STREAMS = (1, 2)
 _SHOWN_BYTES = 16 * 1024
 
 
-def hold_back(scratch: Path) -> None:
+def hold_back(scratch: Path, *, says_so: bool) -> None:
     """In the script's process, for good. qnd's own lines are still shown."""
-    logs.say(f"this task's output is shown only if it fails, or with {ALL_OUTPUT}=1")
+    if says_so:
+        logs.say(f"this task's output is shown only if it fails, or with {ALL_OUTPUT}=1")
     logs.print_to(os.fdopen(os.dup(1), "w"))
     with (scratch / _FILE).open("ab") as file:
         for stream in _STREAMS:

@@ -11,7 +11,6 @@ from qnd.contracts.cluster import Cluster
 from qnd.contracts.config import RunConfig
 from qnd.contracts.membership import Standing
 from qnd.distributed import messages
-from qnd.distributed.group import Group
 from qnd.fit import ending, keras_functions, sharding, unsupported
 from qnd.fit.callbacks import verbosity
 from qnd.fit.calls.own_loop import OwnLoop
@@ -55,7 +54,8 @@ def running(
         if checkpointer.run.has_run_before:
             dataset_caches.remove_stale_locks()
     else:
-        _divert_outside_writes(OutsideWrites(workspace.root, handover.scratch, cluster))
+        is_near = handover.trainer.has_a_writer_near
+        _divert_outside_writes(OutsideWrites(workspace.root, handover.scratch, is_near=is_near))
     for patch in (
         unsupported.watching(context.group),
         keras_seeds.seeding_generators(seed),
@@ -114,7 +114,7 @@ def _join(
         keeper = loop_saves.LoopSaves(checkpointer, reporter, steps)
     else:
         leader_only.leave_reporting_to_the_leader(str(handover.scratch / "reports"))
-    tasks = Group(cluster, settings.stall_secs)
+    tasks = handover.trainer.join(settings.stall_secs)
     group = WorkerGroup(cluster, tasks)
     joining = Joining(group, workspace, checkpointer)
     seed = joining.start(journal)

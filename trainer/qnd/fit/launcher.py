@@ -16,15 +16,18 @@ from qnd_api import exit_codes, variables
 
 def main(words: Sequence[str]) -> None:
     with exits.reported():
-        script, settings, cluster = Script.parse(words), FitSettings.from_environment(), _cluster()
+        script, settings, tasks = Script.parse(words), FitSettings.from_environment(), _cluster()
         # The script must find itself alone, as it is under plain `python`.
         os.environ.pop(variables.TF_CONFIG, None)
         os.environ[variables.OUTPUT_DIR] = settings.output_dir
-        os.environ[variables.IS_LEADER] = str(int(cluster.is_leader))
         with script_env.applied(script.source()):
             from qnd.fit import job, parent
+            from qnd.fit.trainers import task_process
 
-        handover = parent.fork(cluster, settings, script)
+        trainer = task_process.fork_trainers(tasks, script.source())
+        cluster = trainer.cluster
+        os.environ[variables.IS_LEADER] = str(int(cluster.is_leader))
+        handover = parent.fork(trainer, settings, script)
         atexit.register(main_module.keep_for_clean_up)
         try:
             with ending.on_failure(), job.running(cluster, settings, script, handover) as workspace:

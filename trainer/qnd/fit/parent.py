@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from qnd.contracts.cluster import Cluster
 from qnd.fit import ending, follower_output
 from qnd.fit.resume.run_record import RunRecord
 from qnd.fit.script import Script
 from qnd.fit.script_process import ScriptProcess
 from qnd.fit.settings import FitSettings
+from qnd.fit.trainers.trainer import Trainer
 from qnd.fit.workdir.workspace import Workspace
-from qnd.process import logs, supervisor_link
+from qnd.process import children, logs, supervisor_link
 from qnd.storage import fence, files, origin, output_folder
 from qnd_api import exit_codes, variables
 from qnd_api.fit import FAILED_FOLDER, FILES_FOLDER
@@ -32,46 +32,48 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class Handover:
     """What the script's process gets from its parent."""
 
+    trainer: Trainer
     scratch: Path
     workspace: Workspace
     # The leader's.
     run: RunRecord | None
 
 
-def fork(cluster: Cluster, settings: FitSettings, script: Script) -> Handover:
+def fork(trainer: Trainer, settings: FitSettings, script: Script) -> Handover:
     """Returns only in the child, once that may run the script."""
-    folder = supervisor_link.new_folder()
+    cluster, folder = trainer.cluster, supervisor_link.new_folder()
     scratch, output = Path(folder), settings.output_dir
     workspace = Workspace(output if cluster.is_leader else None, folder)
     # A client of a store does not survive a fork, so nothing has looked at the output yet.
     if (process := ScriptProcess()).pid:
-        _exit_as(_outlive(process, cluster, settings, script, workspace), process.stopped_by)
+        if trainer.listener:
+            trainer.listener.close()
+        _exit_as(_outlive(process, trainer, settings, script, workspace), process.stopped_by)
     ending.begin(scratch)
     with ending.on_failure():
         fence.share(output, process.await_start())
         os.environ[variables.SCRATCH] = folder
         if not (cluster.is_leader or settings.shows_all_output):
-            follower_output.hold_back(scratch)
-        return Handover(
-            scratch, workspace, RunRecord(settings, script) if cluster.is_leader else None
-        )
+            follower_output.hold_back(scratch, says_so=trainer.number == 0)
+        run = RunRecord(settings, script) if cluster.is_leader else None
+        return Handover(trainer, scratch, workspace, run)
 
 
 def _outlive(
     process: ScriptProcess,
-    cluster: Cluster,
+    trainer: Trainer,
     settings: FitSettings,
     script: Script,
     workspace: Workspace,
 ) -> int:
-    output, scratch = settings.output_dir, Path(workspace.scratch)
+    cluster, output, scratch = trainer.cluster, settings.output_dir, Path(workspace.scratch)
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         stack.callback(process.kill)
         if cluster.is_leader:
             stack.enter_context(output_folder.claimed(output))
             RunRecord(settings, script).check()
-            origin.record(output, cluster, [script.name, *script.arguments])
+            origin.record(output, trainer.tasks, [script.name, *script.arguments])
         code = process.run(fence.name_in(output), functools.partial(ending.tell_of_stop, scratch))
         was_ended = code == exit_codes.TRANSIENT or -code in _FROM_OUTSIDE or process.stopped_by
         if was_ended or ending.was_cut_short(scratch):
@@ -104,6 +106,4 @@ def _exit_as(code: int, stopped_by: int | None) -> NoReturn:
     """The child has written the result."""
     if stopped_by and code in (exit_codes.SUCCESS, -signal.SIGKILL, -signal.SIGTERM):
         code = exit_codes.SIGNAL_BASE + stopped_by
-    if code == -signal.SIGKILL:
-        os.kill(os.getpid(), signal.SIGKILL)
-    os._exit(exit_codes.SIGNAL_BASE - code if code < 0 else code)
+    children.exit_as(code)

@@ -1,21 +1,17 @@
 """The process that runs the script, as its parent forks it, signals it and waits for it."""
 
-import ctypes
-import gc
 import json
 import os
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from qnd.process import supervisor_link
+from qnd.process import children, supervisor_link
 from qnd_api import exit_codes
 
-_PR_SET_PDEATHSIG = 1
-_PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+PASSED_ON = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class ScriptProcess:
@@ -26,19 +22,11 @@ class ScriptProcess:
         self.stopped_by: int | None = None
         self._code: int | None = None
         reader, writer = os.pipe()
-        parent = os.getpid()
-        sys.stdout.flush()
-        # The collector would touch every object, and so copy the parent's memory.
-        gc.freeze()
-        self.pid = os.fork()
+        self.pid = children.fork()
         self._pipe = writer if self.pid else reader
         os.close(reader if self.pid else writer)
         if self.pid:
             supervisor_link.note_script(self.pid)
-        elif sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != parent:
-                os._exit(exit_codes.FAILURE)
 
     def await_start(self) -> Any:
         """In the child: what the parent has given `run`."""
@@ -61,7 +49,7 @@ class ScriptProcess:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
-        for number in _PASSED_ON:
+        for number in PASSED_ON:
             signal.signal(number, lambda each, _: self._signal(each))
         with suppress(BrokenPipeError), open(self._pipe, "w") as pipe:
             json.dump(message, pipe)

@@ -23,10 +23,9 @@ import h5py
 import tensorflow as tf
 
 from qnd.adapter import tf_writers
-from qnd.contracts.cluster import Cluster
 from qnd.fit.workdir import places, write_hooks
 from qnd.fit.workdir.overlay import is_within
-from qnd.process import main_module, network
+from qnd.process import main_module
 from qnd.process.supervisor_link import SCRATCH_PREFIX
 from qnd_api import variables
 
@@ -40,10 +39,9 @@ Call = Callable[..., Any]
 
 
 class OutsideWrites:
-    def __init__(self, root: str, scratch: Path, cluster: Cluster) -> None:
+    def __init__(self, root: str, scratch: Path, *, is_near: bool) -> None:
         self._root, self._shadows = root, str(scratch / "outside")
         # On another machine, the leader sees only the volumes that are mounted.
-        is_near = network.is_loopback(cluster.addresses[cluster.trainers[0]].host)
         own = () if is_near else (os.sep, scratch, os.getcwd(), os.path.expanduser("~"))
         self._private_mounts = {_mount_of(str(each)) for each in own}
         # What the script has made for this task alone.

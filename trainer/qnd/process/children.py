@@ -1,0 +1,36 @@
+"""Forks a child that cannot outlive its parent, and ends the parent as the child has ended."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from qnd_api import exit_codes
+
+_PR_SET_PDEATHSIG = 1
+
+
+def fork() -> int:
+    """As `os.fork`."""
+    parent = os.getpid()
+    sys.stdout.flush()
+    # The collector would touch every object, and so copy the parent's memory.
+    gc.freeze()
+    if not (pid := os.fork()) and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(exit_codes.FAILURE)
+    return pid
+
+
+def as_in_a_shell(code: int) -> int:
+    """Of a child's exit code, or the signal that has killed it, negated."""
+    return exit_codes.SIGNAL_BASE - code if code < 0 else code
+
+
+def exit_as(code: int) -> NoReturn:
+    if code == -signal.SIGKILL:
+        os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(as_in_a_shell(code))
