@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import socket
+import secrets
 import subprocess
 import tempfile
 import time
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
+from qnd.process import network
 from qnd_api import variables
 from qnd_api.progress import ProgressLine, parse_line
 
@@ -51,12 +52,16 @@ def started_job(
     tasks.insert(0, ("chief", 0))
     cluster: dict[str, list[str]] = {}
     hosts = hosts[: len(tasks)] or [Host("127.0.0.1")] * len(tasks)
-    for (role, _), host in zip(tasks, hosts, strict=True):
-        cluster.setdefault(role, []).append(f"{host.address}:{_free_port()}")
     cores = [] if first_core is None else sorted(os.sched_getaffinity(0))[first_core:]
     with contextlib.ExitStack() as stack:
+        for (role, _), host in zip(tasks, hosts, strict=True):
+            # Held, or two of many tasks may be given the same port.
+            holder = stack.enter_context(network.bind(network.Address("127.0.0.1", 0)))
+            cluster.setdefault(role, []).append(f"{host.address}:{holder.getsockname()[1]}")
         folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
         env = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "MODEL_DIR": folder, **env}
+        # Tasks that listen beyond loopback refuse to start without one.
+        env[variables.SECRET] = secrets.token_hex(32)
         processes = []
         for number, (role, index) in enumerate(tasks):
             config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
@@ -96,8 +101,3 @@ def run_job(
                 raise RuntimeError(f"{command} failed:\n{''.join(line for _, line in log)}")
             peaks.append(usage.ru_maxrss / 1024)
     return Chief(log, peaks)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
