@@ -1,36 +1,39 @@
 """Injects faults into real training jobs, and times each recovery.
 
-times, goodput  beside the same job with `restartInPlace` off, or with no fault
+goodput         a script with a preamble under `qnd run`, beside --earlier
+times           beside the same job with `restartInPlace` off
 start           `qnd run` to its first step, beside the last release
-local, cluster  a storm of seeded faults
+local, cluster  a storm of seeded faults, until --faults or --minutes
 
-All but `start` and `local` need the Docker-free cluster with the chart installed.
+`times` and `cluster` need the Docker-free cluster with the chart installed.
 """
 
 import argparse
 import functools
 import itertools
+import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
 from faults import CLUSTER_MIX, FAULTS, LOCAL_MIX
 from figures import Figures, Target
-from runs import QND, ClusterRun, LocalRun, Run
-from storm import Spec, Storm, fit_job
+from goodput import goodput
+from runs import ENDLESS, QND, ClusterRun, LocalRun, Run, Spec, fit_job
+from storm import Storm
 from testbed import ROOT, Testbed, run, wait_until
 
 from qnd_api.progress import ProgressLine, parse_line
 
 RELEASE = "0713d69"
 PARTS = ("api", "cli", "client", "trainer")
-ENDLESS = 100_000
 IN_PLACE = {"runPolicy": {"restartInPlace": True}}
 TRAINERS = [("kill trainer", "worker-0"), ("kill trainer", "master-0")]
 WORKERS = [("kill host", "worker-1"), ("delete pod", "worker-0")]
@@ -97,33 +100,6 @@ def times(start: Start, figures: Figures, rounds: int) -> list[Target]:
     ]
 
 
-def goodput(start: Start, figures: Figures, calm_minutes: int) -> list[Target]:
-    faults = itertools.cycle(
-        [*TRAINERS, ("delete pod", "worker-1"), ("kill trainer", "worker-1"), LEADERS[1]]
-    )
-
-    def steps_a_minute(minutes: int, *, is_calm: bool) -> float:
-        job.ending()
-        began, first = job.steps[-1]
-        for minute in range(minutes):
-            time.sleep(max(0, began + 60 * minute + 20 - time.time()))
-            if not is_calm:
-                figures.add("pause, s", _pause(job, *next(faults)))
-        time.sleep(max(0, began + 60 * minutes - time.time()))
-        job.ending()
-        ended, last = job.steps[-1]
-        return 60 * (last.step - first.step) / (ended - began)
-
-    with closing(start(fit_job(ENDLESS, replicas=2) | IN_PLACE)) as job:
-        _settle(job, 0)
-        # Before and after, since a machine's speed drifts.
-        figures.add("steps a minute, calm", steps_a_minute(calm_minutes // 2, is_calm=True))
-        figures.add("steps a minute, faults", steps_a_minute(10, is_calm=False))
-        figures.add("steps a minute, calm", steps_a_minute(calm_minutes // 2, is_calm=True))
-    kept = figures.ratio("steps a minute, faults", "steps a minute, calm")
-    return [("steps kept at one fault a minute", kept, ">=", 0.9)]
-
-
 def _seconds_to_first_step(checkout: Path) -> float:
     paths = os.pathsep.join(str(checkout / part) for part in PARTS)
     with tempfile.TemporaryDirectory() as folder:
@@ -148,37 +124,50 @@ def starts(folder: Path, figures: Figures) -> list[Target]:
     return [("qnd run of four tasks", figures.ratio(*checkouts), "<=", 0.6)]
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("what", choices=["times", "goodput", "start", "local", "cluster"])
     parser.add_argument("--faults", type=int, help="by default 1,000 here and 100 on the cluster")
+    parser.add_argument("--minutes", type=float, help="of faults; for goodput by default 3")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--jobs-at-once", type=int, default=1)
+    parser.add_argument("--jobs-at-once", type=int, default=2, help="for local")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--calm-minutes", type=int, default=10)
-    parser.add_argument("--logs", type=Path, help="a folder in which to keep the jobs' files")
+    parser.add_argument("--earlier", type=Path, help="the Python of an earlier release")
+    parser.add_argument(
+        "--logs", type=Path, help="a folder for the jobs' files. A storm keeps those of failures"
+    )
     options = parser.parse_args()
     figures = Figures(options.rounds)
     with ExitStack() as stack:
-        folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = (options.logs or Path(tempfile.mkdtemp(prefix="chaos-"))).absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        if not options.logs:
+            is_storm = options.what in ("local", "cluster")
+            stack.callback(_remove_if_empty if is_storm else shutil.rmtree, folder)
         if options.what == "start":
             return figures.report(starts(folder, figures), None)
+        if options.what == "goodput":
+            return figures.report(goodput(folder, options.earlier, options.minutes or 3), None)
+        limits = {"minutes": options.minutes or math.inf, "seed": options.seed}
         if options.what == "local":
-            storm = Storm(functools.partial(LocalRun, folder=folder.absolute()), LOCAL_MIX, 0.1)
-            sys.exit(not storm.blow(options.faults or 1000, options.seed, options.jobs_at_once))
+            storm = Storm(functools.partial(LocalRun, folder=folder), LOCAL_MIX, 0.1)
+            faults = options.faults or 1000
+            sys.exit(not storm.blow(faults=faults, jobs_at_once=options.jobs_at_once, **limits))
         testbed = Testbed()
         space = stack.enter_context(testbed.namespace("chaos"))
         start = functools.partial(ClusterRun, folder=folder, testbed=testbed, space=space)
-        if options.what == "cluster":
-            sys.exit(
-                not Storm(start, CLUSTER_MIX, 0.7).blow(options.faults or 100, options.seed, 1)
-            )
         if options.what == "times":
             return figures.report(times(start, figures, options.rounds), None)
-        return figures.report(goodput(start, figures, options.calm_minutes), None)
+        # One job at a time, since a node's loss would strike the others unseen.
+        storm = Storm(start, CLUSTER_MIX, 0.5)
+        sys.exit(not storm.blow(faults=options.faults or 100, jobs_at_once=1, **limits))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ PAUSE_SECONDS = 12
 OUTAGE_SECONDS = 20
 NODE_LOST_SECONDS = 3
 _OPERATOR_NAMESPACE = "qnd-system"
+_NODE_FAULTS = {"switch node off": ("power-off", "power-on"), "unplug node": ("unplug", "plug")}
 
 
 def _send(process: psutil.Process | None, number: int) -> bool:
@@ -63,7 +64,7 @@ def _remove_pod(how: str, job: Run, task: str) -> bool:
 
 def _lose_node(cause: str, cure: str, job: Run, task: str) -> bool:
     assert isinstance(job, ClusterRun)
-    node = job.pod(task).get("spec", {}).get("nodeName", "node-0").removeprefix("node-")
+    node = (job.node(task) or "node-0").removeprefix("node-")
     if node == "0":  # It has the control plane.
         return False
     job.testbed.script(cause, node)
@@ -98,6 +99,13 @@ def _lose_api_server(job: Run, task: str) -> bool:
     return True
 
 
+def struck_with(fault: str, job: Run, task: str) -> list[str]:
+    """The tasks that this fault would strike if it were aimed at that one."""
+    if not (isinstance(job, ClusterRun) and fault in _NODE_FAULTS):
+        return [task]
+    return [each for each in job.tasks if job.node(each) == job.node(task)]
+
+
 FAULTS: dict[str, Fault] = {
     "kill trainer": partial(_signal_trainer, signal.SIGKILL),
     "terminate trainer": partial(_signal_trainer, signal.SIGTERM),
@@ -107,8 +115,7 @@ FAULTS: dict[str, Fault] = {
     "pause host": _pause_host,
     "delete pod": partial(_remove_pod, "delete"),
     "evict pod": partial(_remove_pod, "evict"),
-    "switch node off": partial(_lose_node, "power-off", "power-on"),
-    "unplug node": partial(_lose_node, "unplug", "plug"),
+    **{name: partial(_lose_node, *verbs) for name, verbs in _NODE_FAULTS.items()},
     "lose operator": _lose_operator,
     "lose API server": _lose_api_server,
 }
