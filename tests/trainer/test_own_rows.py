@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from qnd.fit import partial_batches
 from qnd.fit.own_rows import Rewriter
@@ -94,3 +95,26 @@ def test_the_tasks_rows_make_the_scripts_batches(name):
 @pytest.mark.parametrize("name", WHOLE)
 def test_what_does_not_commute_is_read_whole(name):
     assert Rewriter(tf.Variable([0, 3])).rewrite(WHOLE[name]()) is None
+
+
+def of_arrays(x, rows, **options):
+    adapter = ArrayDataAdapter({"a": x}, x[:, 0], batch_size=rows, **options)
+    return adapter.get_tf_dataset()
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"sample_weight": np.arange(20.0)}])
+def test_each_task_takes_its_own_rows_of_large_arrays(options):
+    x = np.random.default_rng(0).random([20, 40_000], np.float32)
+    tasks = [partial_batches.partial_arrays(of_arrays(x, 8, **options), 8) for _ in range(3)]
+    for rank, each in enumerate(tasks):
+        each.decode_ahead((rank, 3))
+
+    batches = zip(of_arrays(x, 8, **options), *(iter(x).batches for x in tasks), strict=True)
+    for expected, *found in batches:
+        joined = [np.concatenate(each) for each in zip(*(x.own for x in found), strict=True)]
+        np.testing.assert_equal([joined, flat(found[1].whole)], [flat(expected)] * 2)
+        assert len({each.checksum_of_sources() for each in found}) == 1
+
+    x[-1, -1] += 1
+    assert partial_batches.partial_arrays(of_arrays(x, 8), 8).content != tasks[0].content
+    assert partial_batches.partial_arrays(of_arrays(x, 4), 4) is None

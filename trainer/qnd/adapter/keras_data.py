@@ -39,6 +39,17 @@ def wrapping_datasets(wrap: Callable[[Any, bool], Any]) -> Patch:
 
 
 @_needed
+def parts_of_arrays(dataset: Any) -> tuple[Any, list[Any], Any]:
+    """Of Keras' dataset over arrays: its batches of row numbers, the arrays, and the concrete
+    function that takes those rows from them.
+    """
+    while not hasattr(dataset, "_map_func"):
+        (dataset,) = dataset._inputs()
+    numbers, repeated = dataset._input_dataset._inputs()
+    return numbers, list(repeated._input_dataset._tensors), dataset._map_func.function
+
+
+@_needed
 def reading_generators_ahead(is_wanted: bool) -> Patch:
     """Whether Keras reads from a Python generator before a step asks for the batch."""
     from keras.src.trainers.data_adapters import generator_data_adapter

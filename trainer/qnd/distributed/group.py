@@ -21,7 +21,7 @@ from qnd.distributed.history import History
 from qnd.distributed.membership import Membership
 from qnd.distributed.port import Connection, Port, call, in_background
 from qnd.distributed.ring import Ring
-from qnd.process import watchdog
+from qnd.process import signals, watchdog
 from qnd.process.errors import PeerLostError, QndError, StalledError
 from qnd.process.network import Address
 
@@ -95,6 +95,11 @@ class Group:
     @property
     def survives(self) -> bool:
         return self.membership.state.standing in (Standing.SURVIVING, Standing.PREPARING)
+
+    @property
+    def must_leave(self) -> bool:
+        """A signal's handler cannot run while a graph waits, so the supervisor says so too."""
+        return self.membership.notice.is_leaving or signals.is_stop_pending()
 
     @property
     def is_linked(self) -> bool:
@@ -189,7 +194,7 @@ class Group:
     def stand_by(self, ticket: str, waits: Callable[[], bool], then: Callable[[], None]) -> None:
         """Until no member `waits`. Whenever all are known to be here, `then` is called."""
         while not self.is_over:
-            if self.membership.notice.is_leaving:
+            if self.must_leave:
                 self.end()
             with suppress(RegroupedError):
                 if not self.sum(np.int64(waits()), messages.LABEL, ticket):
@@ -248,7 +253,7 @@ class Group:
         raise RegroupedError
 
     def _await_outcome(self, *, is_for_a_view: bool = False) -> None:
-        if self.membership.notice.is_leaving:
+        if self.must_leave:
             self.end()
         with self._changed:
             self._changed.wait_for(

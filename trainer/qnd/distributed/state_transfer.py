@@ -173,7 +173,7 @@ class Receiver:
         received: list[Received] = []
 
         def has_answer() -> bool:
-            if self._group.has_ended or self._group.membership.notice.is_leaving:
+            if self._group.has_ended or self._group.must_leave:
                 raise self._group.loss
             try:
                 received.append(self._try(request))
@@ -201,7 +201,7 @@ class Receiver:
             connection.send(json.dumps(request).encode())
             while not connection.has_news(_POLL_SECONDS):
                 is_there = group.announced.addresses.get(task) == address
-                if not is_there or group.membership.notice.is_leaving:
+                if not is_there or group.must_leave:
                     raise ConnectionResetError
             facts, ticket, names = json.loads(connection.receive())
             for name in names:

@@ -19,7 +19,7 @@ from qnd.fit.feeder import Feeder
 from qnd.fit.fit_state import FitState
 from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.model_sync import ModelSync
-from qnd.fit.partial_batches import partial_dataset, whole_of
+from qnd.fit.partial_batches import partial_arrays, partial_dataset, whole_of
 from qnd.fit.reader import LazyDataset, Reader, usable
 from qnd.fit.resume import rng
 from qnd.fit.resume.replay import Stage
@@ -52,6 +52,8 @@ class FitCall:
         self._examples = self._steps = 0
         self._is_interrupted = self._is_validating = self._has_saved_the_end = False
         self._own_test: Any = None
+        # By the dataset that Keras has made of arrays, what it reads in its place.
+        self._arrays: dict[Any, Any] = {}
         self._has_drawn_with_a_seed = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
@@ -103,9 +105,9 @@ class FitCall:
         self._has_drawn_with_a_seed = True
 
     def _dataset_for(self, dataset: Any, is_of_arrays: bool) -> Any:
-        if is_of_arrays:  # With the autotuner, an epoch can end with a wait of seconds.
-            return tuned(dataset) if self.is_live else LazyDataset(tuned(dataset))
         group, feeder = self._group, self._testing if self._is_validating else self._training
+        if is_of_arrays:
+            return self._arrays_for(dataset, feeder)
         # Python may draw from a generator that the script uses too, so its pace must not change.
         is_fixed = feeder.reader.runs_python or feeder.reader.is_own_share
         is_shared = group.is_shared and feeder.runner.is_traced_by_keras
@@ -113,6 +115,21 @@ class FitCall:
             return dataset
         root = self._context.workspace.root
         return partial_dataset(dataset, root) or dataset
+
+    def _arrays_for(self, dataset: Any, feeder: Feeder) -> Any:
+        # With the autotuner, an epoch can end with a wait of seconds.
+        if not self.is_live:
+            return LazyDataset(tuned(dataset))
+        is_shared = self._group.is_shared and feeder.runner.is_traced_by_keras
+        if not is_shared or self._context.shuffles.is_in_callback:
+            return tuned(dataset)
+        if dataset not in self._arrays:
+            given = self._arguments
+            rows = (feeder is self._testing and given["validation_batch_size"]) or given[
+                "batch_size"
+            ]
+            self._arrays[dataset] = partial_arrays(tuned(dataset), rows or 32) or tuned(dataset)
+        return self._arrays[dataset]
 
     def _take_over(self) -> None:
         self._tables.prepare()
@@ -174,7 +191,7 @@ class FitCall:
                 group, step_logs = self._group, self._position.logs
                 context.reporter.note_gain(is_none=self._training.runner.step.is_whole)
                 context.reporter.stepped(
-                    context.step, self._examples, step_logs, group.waits, group.tasks.view
+                    context.step, self._examples, step_logs, group.waits, group.view_of_waits
                 )
         elif event == "on_test_batch_end" and self._syncs_each_batch:
             (stops,) = self._group.all_gather(SyncPoint.STEPPED, self.model.stop_evaluating)

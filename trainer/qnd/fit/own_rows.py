@@ -5,13 +5,14 @@ behind `batch`, where a task knows which rows are its own. Each batch keeps its 
 names of its files, from which any task can still decode all of it.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from qnd.adapter import tf_datasets, tf_functions, tf_pipelines
+from qnd.adapter import keras_data, tf_datasets, tf_functions, tf_pipelines
 from qnd.inputs.tuning import unconverted
 from qnd.keras_model.step import graph, partition, schedule
 from qnd.keras_model.step.emitter import Emitter, Tensors, either
@@ -80,6 +81,17 @@ class Rewriter:
                 parallel_iterations=_ROWS_AT_ONCE,
             )
 
+        return self._by_shares(batch(deferred.sources), decode)
+
+    def rewrite_arrays(self, dataset: Any) -> tuple[Rewritten, list[Any]]:
+        """For Keras' dataset over arrays, whose sources are the rows' numbers. Also the arrays."""
+        numbers, arrays, gather = keras_data.parts_of_arrays(dataset)
+        made = self._by_shares(numbers, lambda sources: _called(gather, [*sources, *arrays]))
+        return dataclasses.replace(made, dataset=made.dataset.prefetch(1)), arrays
+
+    def _by_shares(self, batches: Any, decode: Function) -> Rewritten:
+        """`batches` are of sources."""
+
         def decode_own(*element: Any) -> Any:
             sources = tf.nest.flatten(element)
             rows, (rank, size) = tf.shape(sources[0])[0], tf.unstack(self._place.read_value())
@@ -89,7 +101,7 @@ class Rewriter:
             first, count = share.first, tf.where(tf.equal(size, 0), 1, share.count)
             return tuple(sources), tuple(decode([x[first : first + count] for x in sources])), first
 
-        return Rewritten(batch(deferred.sources).map(unconverted(decode_own)), decode, decode)
+        return Rewritten(batches.map(unconverted(decode_own)), decode, decode)
 
     def _mapped(self, inner: Rewritten, function: Any) -> Rewritten | None:
         """A map over batches is split as a step is, if it needs no other task's rows."""

@@ -15,15 +15,21 @@ from qnd.fit import checksums
 from qnd.fit.own_rows import Rewriter, Rewritten
 from qnd.keras_model.step.propagation import can_exchange
 from qnd.keras_model.step.shards import Share
+from qnd.storage.tensor_slices import bytes_of
 
 # In place of a task's rank and size: for a batch that is needed whole, and for one that is skipped.
 ALL_ROWS, ONE_ROW = (0, 1), (0, 0)
+_LARGE_BYTES = 1 << 20
 
 
 class PartialDataset:
     """What Keras iterates over in place of the script's dataset."""
 
-    def __init__(self, original: Any, rewritten: Rewritten, place: Any, root: str) -> None:
+    def __init__(
+        self, original: Any, rewritten: Rewritten, place: Any, root: str, content: int = 0
+    ) -> None:
+        """`content` is a checksum of what the sources refer to, if that is at hand."""
+        self.content = content
         self.element_spec = original.element_spec
         self._dataset = tf_pipelines.standing_for(rewritten.dataset, original)
         self._variable, self._place = place, ALL_ROWS
@@ -75,6 +81,23 @@ def partial_dataset(dataset: Any, root: str) -> PartialDataset | None:
     return None
 
 
+def partial_arrays(dataset: Any, rows: int) -> PartialDataset | None:
+    """For Keras' dataset over arrays. None if a batch of `rows` is too small to matter."""
+    with suppress(Exception), tf.device("CPU:0"):
+        specs = tf.nest.flatten(dataset.element_spec)
+        if not all(type(each) is tf.TensorSpec and can_exchange(each) for each in specs):
+            return None
+        if (
+            sum(bytes_of(tf.TensorSpec([rows, *x.shape[1:]], x.dtype)) for x in specs)
+            < _LARGE_BYTES
+        ):
+            return None
+        place = tf.Variable(ALL_ROWS, trainable=False)
+        rewritten, arrays = Rewriter(place).rewrite_arrays(dataset)
+        return PartialDataset(dataset, rewritten, place, "/", checksums.of_tensors(arrays))
+    return None
+
+
 # TensorFlow's functions must go before its modules do.
 atexit.register(partial_dataset.cache_clear)
 
@@ -95,7 +118,7 @@ class PartialBatch:
         return tf.nest.pack_sequence_as(self._dataset.element_spec, list(flat))
 
     def checksum_of_sources(self) -> int:
-        return checksums.of_tensors(self._dataset.portable(self._sources))
+        return checksums.of_tensors(self._dataset.portable(self._sources)) ^ self._dataset.content
 
     def checksum_of_a_row(self) -> int:
         return checksums.of_tensors(self._dataset.first_row(self._sources))

@@ -52,8 +52,9 @@ class WorkerGroup:
         self._cluster, self.tasks = cluster, tasks
         self.is_leader, self.is_shared = tasks.is_leader, tasks.is_shared
         self._outlasts = False
-        # Each task's, as of the last batch.
+        # Each task's, as of the last batch, and the tasks that there were then.
         self.waits: Sequence[Waits] = [{}]
+        self.view_of_waits = tasks.view
         self.seconds_for_input = self._seconds_in_syncs = 0.0
         self.meeting, self.donor = Meeting(tasks), Donor(tasks)
         self._has_gpus = [0]
@@ -189,6 +190,7 @@ class WorkerGroup:
         own = all_reduce.as_micros({INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
         *said, inputs, sums = self.try_to_gather(point, *numbers, *own, at=at)
         self.waits = () if self.is_alone else all_reduce.from_micros(inputs, sums)
+        self.view_of_waits = self.tasks.view
         return said
 
     def say_once(self, text: str) -> None:

@@ -45,6 +45,13 @@ class StopRequest:
             raise Stopped(self._number)
 
 
+_deferred: list[StopRequest] = []
+
+
+def is_stop_pending() -> bool:
+    return any(_deferred)
+
+
 def stop_now(number: int, frame: FrameType | None) -> None:
     raise Stopped(number)
 
@@ -95,6 +102,10 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
 @contextmanager
 def deferred() -> Iterator[StopRequest]:
     request = StopRequest()
-    with handled_by(request.note):
-        yield request
+    _deferred.append(request)
+    try:
+        with handled_by(request.note):
+            yield request
+    finally:
+        _deferred.pop()
     request.honour()
