@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from command import qnd
+from command import QND
 from training import evaluation_lines, progress_lines, weights
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -23,8 +23,12 @@ def run(tmp_path):
         (struck := tmp_path / f"{name}-struck").mkdir()
         env |= {"PYTHONPATH": SUPPORT, "FAULTS": " ".join(faults), "STRUCK": str(struck)}
         words = [*options, f"--output-dir={tmp_path / name}", "--", *arguments]
-        done = qnd("run", PROGRAMS / script, *words, cwd=tmp_path, env=os.environ | env)
-        log = done.stdout + done.stderr
+        with (path := tmp_path / f"{name}.log").open("w") as file:
+            command = [QND, "run", PROGRAMS / script, *words]
+            done = subprocess.run(
+                command, cwd=tmp_path, env=os.environ | env, stdout=file, stderr=file
+            )
+        log = path.read_text()
         assert (done.returncode, len(os.listdir(struck))) == (0, len(faults)), log
         # Only a task that was struck has started again.
         struck_tasks = [each.partition(":")[0] for each in faults]
@@ -78,7 +82,7 @@ def test_the_others_train_on_while_a_task_is_replaced(as_under_python, kind):
         "master-0:after_sum:26:SIGKILL",
     ]
 
-    log = as_under_python(kind, 40, ["--workers=2", "--min-workers=1"], faults)
+    log = as_under_python(kind, 30, ["--workers=2", "--min-workers=1"], faults)
 
     assert log.count("has left: 2 of 3 tasks train on") == 2
     assert log.count("has joined: 3 of 3 tasks train on") == 3
@@ -118,7 +122,7 @@ def test_callbacks_files_and_trackers_end_as_if_nothing_had_happened(
     assert (sorted(point.step for point in own), len(rows)) == (list(range(6)), 1)
     board = EventAccumulator(str(tmp_path / "output/files/board/train"), {"tensors": 0}).Reload()
     assert sorted(event.step for event in board.Tensors("epoch_loss")) == list(range(6))
-    assert {line.step for line in evaluation_lines(log)} == {5 + 11 * n for n in range(1, 7)}
+    assert {line.step for line in evaluation_lines(log)} == {11 * n for n in range(2, 8)}
 
 
 @pytest.mark.parametrize("options", [[], ["--min-workers=0"]], ids=["waiting", "elastic"])

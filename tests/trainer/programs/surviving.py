@@ -82,11 +82,12 @@ class Events(keras.callbacks.Callback):
 def fit():
     model, events = Noisy(build().layers), Events()
     model.compile(keras.optimizers.SGD(0.02, 0.9, weight_decay=0.01), "mse", metrics=["mae"])
-    first = model.fit(x, y, 50, verbose=0).history
     data = {"arrays": {"x": x, "y": y, "batch_size": 24}, "py": {"x": Batches()}}
+    data = data.get(KIND) or {"x": records(), "shuffle": False}
+    first = model.fit(**data, verbose=0).history
     callbacks = [events, keras.callbacks.CSVLogger("log.csv"), keras.callbacks.TensorBoard("board")]
     second = model.fit(
-        **data.get(KIND) or {"x": records()},
+        **data,
         epochs=int(sys.argv[2]),
         validation_data=(x[:60], y[:60]),
         validation_batch_size=30,

@@ -33,11 +33,11 @@ class CallJoining:
         self.has_told = False
 
     def begin(self) -> None:
-        group, fit_state = self._group, self._state
+        group, fit_state, facts = self._group, self._state, self._joining.facts
         start = self._joining.point(
             f"{self._name} start",
             self._is_for_this_call,
-            lambda request, _: Answer({}) if self._is_for_this_call(request) else None,
+            lambda request, _: Answer(facts()) if self._is_for_this_call(request) else None,
         )
         if not group.tasks.has_joined:
             received = self._ask(is_ready=False)
@@ -80,7 +80,7 @@ class CallJoining:
     def prepare(self) -> None:
         """Once its traces are those of the others."""
         assert self._latest
-        self._joining.take_facts(self._latest)
+        self._context.splitter.rehearse(self._latest.facts["plans"])
 
     def ask_again(self) -> None:
         received = self._ask(is_ready=self._joining.receiver.is_close())
@@ -97,7 +97,6 @@ class CallJoining:
     def join(self, point: JoinPoint) -> None:
         assert self._latest
         received, self._latest = self._latest, None
-        self._joining.take_facts(received)
         self._joining.join(received, point)
 
     def point(

@@ -111,14 +111,11 @@ class Joining:
         """What a newcomer gets with any state."""
         return {"plans": self.splitter.plans(), "mlflow": mlflow_runs.points()}
 
-    def take_facts(self, received: Received) -> None:
-        self.splitter.rehearse(received.facts.get("plans", {}))
-        if received.ticket:
-            mlflow_runs.make_up_for(received.facts.get("mlflow", ()))
-
     def join(self, received: Received, point: JoinPoint) -> None:
         if received.ticket != point.ticket:
             raise PeerLostError(self._group.tasks.task, "its place among the other tasks")
+        self.splitter.rehearse(received.facts["plans"])
+        mlflow_runs.make_up_for(received.facts["mlflow"])
         self.receiver.join(received)
         self._group.donor.stand_by(point)
 
@@ -133,8 +130,7 @@ class Joining:
 
         point = self.point(END, is_for_end, answer, needs_all=False)
         if not self._group.tasks.has_joined:
-            self.take_facts(received := self.receiver.ask(kind=END))
-            self.join(received, point)
+            self.join(self.receiver.ask(kind=END), point)
         self._group.all_gather(SyncPoint.END, at=point)
 
     def loop_point(self, ticket: str) -> JoinPoint:
@@ -184,7 +180,7 @@ class Joining:
         if start and received.donor != donor:  # Its journal may hold other calls.
             raise PeerLostError(group.tasks.task, "the task that it was catching up with")
         self._own_loop.extend(Path(self._workspace.spool.folder, _JOURNAL).read_bytes())
-        self.take_facts(received)
+        self.splitter.rehearse(received.facts["plans"])
         self._paused = received if received.ticket else None
         is_alone = received.facts["goes_on_alone"]
         self._borrowed = None if is_alone else (received.facts["end"], received.donor)

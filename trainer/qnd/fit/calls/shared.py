@@ -33,7 +33,10 @@ class SharedFunction:
         retrace: Callable[[int, int], tuple[SplitFunction, Sequence[Any]]],
         *,
         always_splits: bool = True,
+        due: set[str] | None = None,
     ) -> None:
+        """`due` has the `key` of each trace that the tasks have ever agreed on."""
+        self._due = set() if due is None else due
         self.function, self._group, self.retrace = function, group, retrace
         self.name = f"the function {function.graph.name}"
         self.is_compiled = tf_functions.is_compiled(function)
@@ -58,6 +61,12 @@ class SharedFunction:
     @functools.cached_property
     def split(self) -> SplitFunction:
         return SplitFunction(self.function)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in each task that has made this trace."""
+        shapes = [str(each.shape) for each in self.split.graph.inputs]
+        return f"{checksums.of_value([self.split.digest, shapes]):x}"
 
     @property
     def _is_split(self) -> bool | None:
@@ -125,7 +134,7 @@ class SharedFunction:
 
     def is_due(self, inputs: Sequence[Any], what: str) -> bool:
         """For a step of `fit`. A later trace, as for a last batch, is split once that would pay."""
-        if self._is_split is not None or not self.is_loaded(what):
+        if self._is_split is not None or not self.is_loaded(what) or self.key in self._due:
             return True
         self._has_a_row_for_each(inputs)
         batch = self.split.batch
@@ -189,6 +198,7 @@ class SharedFunction:
             if group.rank == 0:
                 self._check(inputs, what)
         self.plan = plan = plans[0]
+        self._due.add(self.key)
         self.trial = SplitTrial(is_wanted=plan["is_on_trial"], splits=not plan.get("has_lost"))
         split.follow(plan)
         return split.partition is not None and self.trial.splits

@@ -49,7 +49,7 @@ class FitStep:
 
 class Splitter:
     def __init__(self, group: WorkerGroup, own_loop: OwnLoop, *, always_splits: bool) -> None:
-        self._always_splits = always_splits
+        self._always_splits, self._due = always_splits, set[str]()
         self._group, self._thread = group, threading.current_thread()
         self._own_loop, self.tracer = own_loop, Tracer()
         self._step: FitStep | None = None
@@ -131,14 +131,15 @@ class Splitter:
             return shared.timed(shared.split.call_on_share(inputs, rows, member), step.timer)
 
     def plans(self) -> dict[str, Any]:
-        """By its digest, how each function is split."""
-        return {str(each.split.digest): each.plan for each in self._functions if each.plan}
+        """By its key, how each function is split. None for one that has gone since."""
+        return dict.fromkeys(self._due) | {x.key: x.plan for x in self._functions if x.plan}
 
     def rehearse(self, plans: Mapping[str, Any]) -> None:
         """For a newcomer, so that its first steps hold nobody up."""
+        self._due.update(plans)
         with self.standing_by():
             for each in list(self._functions) if plans else ():
-                if each.is_loaded(each.name) and (plan := plans.get(str(each.split.digest))):
+                if each.is_loaded(each.name) and (plan := plans.get(each.key)):
                     each.rehearse(plan)
 
     def _rewind(self) -> None:
@@ -178,7 +179,11 @@ class Splitter:
     def _shared(self, function: Any) -> SharedFunction:
         if _KEY not in vars(function):
             vars(function)[_KEY] = shared = SharedFunction(
-                function, self._group, self._retrace, always_splits=self._always_splits
+                function,
+                self._group,
+                self._retrace,
+                always_splits=self._always_splits,
+                due=self._due,
             )
             self._functions.add(shared)
         return vars(function)[_KEY]  # type: ignore[no-any-return]
