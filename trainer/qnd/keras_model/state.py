@@ -64,10 +64,14 @@ class SavedValues(Mapping[str, Any]):
         )
 
     def load(self, name: str, variable: Any) -> None:
-        if (table := sharded.of(variable)) is None:
-            variable.assign(self[name])
-        else:
+        if (table := sharded.of(variable)) is not None:
             integrity.read(self.checkpoint, lambda prefix: tensor_slices.load(prefix, name, table))
+        elif tensor_slices.bytes_of(variable.value) > tensor_slices.SLICE_BYTES:
+            dtype = self._reader.get_variable_to_dtype_map()[name]
+            restore = functools.partial(tensor_slices.restore, name=name, dtype=dtype)
+            variable.assign(integrity.read(self.checkpoint, restore))
+        else:
+            variable.assign(self[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -199,7 +203,7 @@ class ModelState:
 
     def resume(self, saved: SavedValues) -> None:
         """Go on training. The script may have changed since, and what it says now wins."""
-        self._load_weights(saved)
+        self._load_weights(saved, {})
         fresh = []
         for name, slot in self.slots.items():
             if saved.shapes.get(name) != list(slot.shape):
@@ -213,21 +217,17 @@ class ModelState:
 
     def load_result(self, saved: SavedValues) -> None:
         """The model as `fit` would leave it: with `use_ema`, its moving averages."""
-        names = self._load_weights(saved)
+        self._load_weights(saved, self.averages_in(saved))
         for name, slot in self.slots.items():
             if saved.shapes.get(name) == list(slot.shape):
                 saved.load(name, slot)
-        averages = self.averages_in(saved)
-        for name, earlier in names.items():
-            if earlier in averages:
-                saved.load(averages[earlier], self.weights[name])
 
     def averages_in(self, saved: SavedValues) -> dict[str, str]:
         """The name of each weight's moving average."""
         return dict(json.loads(saved[_AVERAGES])) if _AVERAGES in saved else self._guess(saved)
 
-    def _load_weights(self, saved: SavedValues) -> dict[str, str]:
-        """Returns the names that they have there."""
+    def _load_weights(self, saved: SavedValues, instead: Mapping[str, str]) -> None:
+        """`instead` names the saved values that take the place of some saved weights."""
         names = variable_owners.saved_names(self.model, self.weights, saved)
         # A layer that draws random numbers may be new, and has nothing to forget.
         wanted = {n: v for n, v in self.weights.items() if n in names or not is_seed(n)}
@@ -239,9 +239,8 @@ class ModelState:
                 "another layer there: use another output folder"
             )
         for name, variable in wanted.items():
-            saved.load(names[name], variable)
+            saved.load(instead.get(names[name], names[name]), variable)
         vocabularies.settle(self.model, saved)
-        return names
 
     def _has_new_rate(self, name: str, saved: SavedValues) -> bool:
         if name not in self._given_rates:

@@ -26,3 +26,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _SETTINGS.items():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def release_freed_memory() -> None:
+    """Before tensors that are too large to use any of it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

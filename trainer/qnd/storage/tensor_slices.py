@@ -3,6 +3,7 @@
 Each piece is a slice in TensorFlow's own format, so any reader sees one tensor under one name.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -71,12 +72,16 @@ def is_sliced(prefix: str) -> bool:
     return not tf.io.gfile.exists(f"{prefix}.data-00000-of-00001")
 
 
+def restore(prefix: str, name: str, dtype: Any, region: str = "") -> Any:
+    """A tensor that a variable can take over, where a reader's array would be copied twice."""
+    with tf.device("CPU:0"):
+        return tf.raw_ops.RestoreV2(
+            prefix=prefix, tensor_names=[name], shape_and_slices=[region], dtypes=[dtype]
+        )[0]
+
+
 def read(prefix: str, name: str, spec: Any) -> Iterator[tuple[range, Any]]:
-    def restored(region: str) -> Any:
-        with tf.device("CPU:0"):
-            return tf.raw_ops.RestoreV2(
-                prefix=prefix, tensor_names=[name], shape_and_slices=[region], dtypes=[spec.dtype]
-            )[0]
+    restored = functools.partial(restore, prefix, name, spec.dtype)
 
     # For each slice of a tensor that is stored whole, TensorFlow would read all of it.
     whole = None if is_sliced(prefix) else restored("")

@@ -22,7 +22,7 @@ from qnd.inputs.iterators import iterating
 from qnd.inputs.source_fn import SourceFn, call_input_fn
 from qnd.inputs.training_input import TrainingInput
 from qnd.inputs.tuning import tuned, unconverted
-from qnd.keras_model import building, exporting, state, vocabularies
+from qnd.keras_model import blank_weights, building, exporting, state, vocabularies
 from qnd.keras_model.embeddings import sharded
 from qnd.process import logs
 from qnd.process.errors import UserError
@@ -195,7 +195,9 @@ class KerasEngine:
             model(tf.nest.map_structure(_symbolic, features))
 
         saved = state.SavedValues(checkpoint)
-        model = self._for_use(saved, build, "predict_step", (features,))
+        model = blank_weights.build(
+            lambda: self._for_use(saved, build, "predict_step", (features,))
+        )
         with self._holding(model, saved):
             yield model
 
