@@ -21,8 +21,15 @@ if is_a_task := "QND_IS_LEADER" in os.environ:
     shared.MULTIPLICATIONS_TO_SPLIT = 0
     # On a busy machine the tasks drift apart, and each would make its calls alone.
     meeting.Arbiter.__init__.__defaults__ = (60,)
-    try_to_sum = all_reduce._try_to_sum
-    all_reduce._try_to_sum = lambda *given: exchanges.append(1) or try_to_sum(*given)
+    by_ring, start = all_reduce.Communicator._by_ring, all_reduce.Communicator.__init__
+    all_reduce.Communicator._by_ring = lambda *given: exchanges.append(1) or by_ring(*given)
+
+    def start_elastic(member, *given):
+        """Three tasks take their shares as inputs, as with `minReplicas`, and two as constants."""
+        start(member, *given)
+        member.is_elastic = member.place[1] == 3
+
+    all_reduce.Communicator.__init__ = start_elastic
     again = splitter.Splitter.call_again
     splitter.Splitter.call_again = lambda *given: own_rows.extend(given[4:]) or again(*given)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import qnd
 from fitting import start_fit, succeed
-from qnd.distributed import all_reduce
+from qnd.contracts.membership import View
 from qnd.distributed.all_reduce import Communicator, new_group
 from qnd.process.errors import UserError
 from qnd.runtime import gpus, startup
@@ -103,11 +103,11 @@ def test_sums_on_gpus_ask_for_nccl(monkeypatch, device, nccl, hint):
 
 
 @pytest.mark.parametrize(("device", "by_ring"), [(GPU, False), (CPU, True)])
-def test_only_sums_on_cpus_go_through_the_tasks_own_ring(monkeypatch, device, by_ring):
-    monkeypatch.setattr(all_reduce, "_rings", [SimpleNamespace(size=2)])
+def test_only_sums_on_cpus_go_through_the_tasks_own_ring(device, by_ring):
+    tasks = SimpleNamespace(is_shared=True, place=(0, 2), announced=View())
 
     with tf.Graph().as_default() as graph:
-        Communicator(new_group(), 0, 2, GPU, sums_on=device).sum([tf.ones([2])])
+        Communicator(new_group(), 0, 2, GPU, sums_on=device, tasks=tasks).sum([tf.ones([2])])
 
     assert ("PyFunc" in {op.type for op in graph.get_operations()}) == by_ring
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.distributed.group import RegroupedError
 from qnd.distributed.state_transfer import JoinPoint
 from qnd.fit import batch_sync, sharding
 from qnd.fit.calls.trial import CallTimer
@@ -112,9 +111,9 @@ class Feeder:
             at=at,
         )
         if not self._is_split and (group.rank, group.size) != sharding.rank_and_size:
-            group.tasks.give_up("an own_share needs the tasks that it was made for")
-            group.tasks.check()
-            raise RegroupedError
+            group.give_up("an own_share needs the tasks that it was made for")
+        if is_compared and not (group.tasks.view.has_leader or group.reads_alike):
+            group.give_up("the leader's batches count, and the others may read other data")
         if _FAILED in counts:
             raise _first_of(group, failure) if group.size > 1 else failure
         if odd := first_to_differ(counts):
@@ -124,6 +123,8 @@ class Feeder:
             )
         if is_compared:
             batches = self._sync.agreed(batches, sources, contents)
+            if group.size > 1 and group.reads_alike is not False:
+                group.reads_alike = not self._sync.has_differed
         elif batches and group.size > 1:
             batches = batch_sync.pooled(group, list(map(usable, batches)))
         self.runner.step.has_own_rows = self._sync.by_sources

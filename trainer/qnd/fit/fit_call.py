@@ -266,7 +266,10 @@ class FitCall:
             return False
         view = self._group.tasks.view
         can_go_on = view.is_enough if stage == Stage.STEP else view.has_leader
-        if (hidden := self._hidden_state()) and not can_go_on:
+        hidden = self._hidden_state()
+        if not (view.has_leader or self._group.traces_alike):
+            hidden = "the followers have taken other steps than the leader"
+        if hidden and not can_go_on:
             self._group.tasks.give_up(f"no task can join fit number {self._number}: {hidden}")
         return not hidden
 

@@ -305,6 +305,7 @@ class FitState:
             earlier = {name.removeprefix(_BEFORE_END): values[name] for name in names}
             self._before_end = earlier, record["before_end"]
         if reporter:
+            self.fingerprint.warn_of_layers(record)
             missed = [each for each in position.epochs if each[0] >= saved_epoch]
             self._callbacks.make_up_for(missed, has_ended=record["stage"] == Stage.RETURN)
             for step, results in position.validations[-max(1, len(missed)) :]:

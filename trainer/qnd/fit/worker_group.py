@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NoReturn
 
 import tensorflow as tf
 
@@ -58,6 +59,9 @@ class WorkerGroup:
         self.seconds_for_input = self._seconds_in_syncs = 0.0
         self.meeting, self.donor = Meeting(tasks), Donor(tasks)
         self._has_gpus = [0]
+        # Whether followers have been seen to read the leader's batches, and to trace its steps.
+        self.reads_alike: bool | None = None
+        self.traces_alike = True
 
     def use_gpus_together(self) -> None:
         """For a group that is fixed. Any other sums on its CPUs."""
@@ -137,6 +141,12 @@ class WorkerGroup:
             yield
         except RegroupedError:
             self.leave_if_over()
+
+    def give_up(self, why: str) -> NoReturn:
+        """Where a `RegroupedError` may be raised: have all start again from the leader's save."""
+        self.tasks.give_up(why)
+        self.tasks.check()
+        raise RegroupedError
 
     def leave_if_over(self) -> None:
         if self.tasks.is_over and not self._outlasts:

@@ -130,8 +130,11 @@ class MirroredTraining:
                 self._call(1, MAX_STEP, resets=True)
         received = self._joining.ask(is_ready=True)
         facts, self._offer = received.facts, None
+        if [each.digest for each in self._splits] != [digest for digest, _ in facts["splits"]]:
+            self._traced_for = None  # The others have traced anew meanwhile.
         self._states[0].adopt(received.values)
-        self._load_unlisted(received.values)
+        if self._traced_for is not None:
+            self._load_unlisted(received.values)
         self._step, self.position = facts["step"], DataPosition.decode(facts["position"])
         self._ends_epoch, self._has_arrived = facts["ends_epoch"], True
         self._joining.join(received)
@@ -168,8 +171,7 @@ class MirroredTraining:
 
     def _load_unlisted(self, values: state.Values) -> None:
         for name, variable in self._unlisted().items():
-            if name in values:
-                variable.assign(values[name])
+            variable.assign(values[name])
 
     def _give_up(self, why: str) -> NoReturn:
         self._tasks.give_up(why)

@@ -191,6 +191,7 @@ class SharedFunction:
                     f"{what} runs whole in every task, since {group.name(odd)} has traced other "
                     "operations or constants than the leader"
                 )
+                group.traces_alike = False
                 return False
             # One that has only rehearsed it may not know how its trial has ended.
             if plans := sorted(filter(None, (x for _, x in said)), key=lambda x: x["is_on_trial"]):

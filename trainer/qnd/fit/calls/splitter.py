@@ -244,8 +244,7 @@ class Splitter:
             taped = self._taped(shared, inputs, recorded) if can_meet else None
             is_eager = is_its_trace(shared.function)
             if taped and not (self._is_in_fit or group.tasks.view.has_leader):
-                group.tasks.give_up("a new leader cannot be given the state of an eager loop")
-                group.tasks.check()
+                group.give_up("a new leader cannot be given the state of an eager loop")
             if taped and self._meets(taped.shared, inputs):
                 return taped.call(inputs, self._meet, is_eager=is_eager)
             if is_eager:

@@ -109,8 +109,11 @@ class Fingerprint:
                 f"fit number {self._number} goes on from its save, despite a change in "
                 f"{' and '.join(changed)}. If that should train anew, give --fresh"
             )
+        self.warn_of_layers(saved)
+
+    def warn_of_layers(self, saved: Mapping[str, Any]) -> None:
         if saved["has_altered_layers"]:
-            logs.warn(
+            logs.warn_once(
                 f"a callback had changed a layer's settings, such as trainable, in fit number "
                 f"{self._number}. No save holds those, so they are again as the script made them"
             )
