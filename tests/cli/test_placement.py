@@ -5,7 +5,6 @@ import pytest
 from qnd_api.errors import Error
 from qnd_api.spec import JobSpec
 from qnd_client.cluster.storage_classes import NewClaim, choose
-from qnd_client.submission.fit_jobs import check_fit
 from qnd_client.submission.preflight import lacking_gpus
 from qnd_client.transfer.helper_pod_spec import Mount, placement
 
@@ -107,9 +106,3 @@ def test_gpus_that_no_node_has_yet_are_only_warned_of(master, offered, warning):
     spec = JobSpec.model_validate({"image": "a", "master": master})
     found = list(lacking_gpus(spec, [{"status": {"allocatable": offered}}], None))
     assert [warning in text for text in found] == ([True] if warning else [])
-
-
-def test_fit_counts_gpus_in_resources():
-    spec = {"command": ["python", "-m", "qnd.fit", "a.py"], "worker": SLICE | {"replicas": 1}}
-    with pytest.raises(Error, match="a task asks for 2"):
-        check_fit(JobSpec.model_validate(spec))

@@ -209,7 +209,8 @@ class Group:
 
     def note_broken(self, suspect: str | None = None) -> None:
         if not self.membership.is_supervised:
-            self.end(PeerLostError(self.task, suspect, ", which has stalled") if suspect else None)
+            stall = StalledError(f"{self.task} lost {suspect}, which has stalled")
+            self.end(stall if suspect else None)
         elif self._history.view_id == self.announced.id:  # Else the next view is on its way.
             self.membership.tell(broken=self._history.view_id, suspect=suspect)
 
