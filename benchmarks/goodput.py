@@ -53,7 +53,6 @@ ROWS = (
 
 def _steps(job: LocalRun) -> dict[int, float]:
     """When each was first done."""
-    assert not (ending := job.ending()), f"{job.folder}: {ending}"
     stamps = [found for line in job.lines if (found := _STAMP.search(line))]
     return dict(sorted({int(each[1]): float(each[2]) for each in reversed(stamps)}.items()))
 
@@ -64,13 +63,20 @@ def _gained(job: LocalRun, began: float, ended: float) -> int:
     return last - first
 
 
+def _kill(job: LocalRun, victim: str) -> bool:
+    """Also true if the job has given up."""
+    return bool(job.ending() or FAULTS["kill trainer"](job, victim))
+
+
 def _strike(job: LocalRun, row: Row, first: float, ended: float) -> list[tuple[float, str]]:
     faults = []
     for number, victim in enumerate(itertools.cycle(row.victims)):
         if (due := first + number * row.seconds_apart) >= ended:
             break
         time.sleep(max(0, due - time.time()))
-        wait_until(partial(FAULTS["kill trainer"], job, victim), f"{victim} to run", poll=0.1)
+        wait_until(partial(_kill, job, victim), f"{victim} to run", poll=0.1)
+        if job.ending():
+            break
         faults.append((time.time(), victim))
         job.log(f"FAULT kill trainer {victim}")
     return faults
@@ -121,7 +127,9 @@ def goodput(folder: Path, earlier: Path | None, minutes: float) -> list[Target]:
         jobs = {(row, name): start(qnd) for row in ROWS for name, qnd in releases.items()}
 
         def are_warm() -> bool:
-            return all(len(_steps(job)) > _WARM_UP_STEPS for job in (calm, *jobs.values()))
+            everyone = calm, *jobs.values()
+            assert not (endings := [*filter(None, (job.ending() for job in everyone))]), endings
+            return all(len(_steps(job)) > _WARM_UP_STEPS for job in everyone)
 
         wait_until(are_warm, "all jobs to train")
         ended = (began := time.time()) + 60 * minutes
@@ -141,6 +149,8 @@ def goodput(folder: Path, earlier: Path | None, minutes: float) -> list[Target]:
             kept = (steps := _gained(job, began, ended)) / whole
             print(f"{row.name}, {name} ({job.name}): {steps} steps, goodput {kept:.3f}")
             wait = _describe(job, struck.result())
+            if ending := job.ending():
+                print(" ", ending.strip())
             if name == "now":
                 targets.append((row.name, kept, ">=", row.target))
                 targets.append(("  longest s from a follower's loss to a step", wait, "<=", 1))
