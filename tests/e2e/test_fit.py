@@ -28,6 +28,7 @@ def hold_until_told(epoch, logs):
             time.sleep(0.1)
 
 
+print("the script has begun", flush=True)
 keras.utils.set_random_seed(1)
 x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 y = np.sin(x).sum(axis=1)
@@ -47,7 +48,7 @@ def weights(path):
 
 
 @pytest.mark.thorough
-def test_a_script_survives_a_deleted_worker_and_gives_plain_pythons_model(namespace, tmp_path):
+def test_a_script_outlives_scaling_and_a_deleted_pod_with_plain_pythons_model(namespace, tmp_path):
     def user(*arguments):
         done = qnd("-n", namespace.name, *arguments, cwd=tmp_path, env=namespace.cluster.env)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -71,14 +72,17 @@ def test_a_script_survives_a_deleted_worker_and_gives_plain_pythons_model(namesp
     scaled = qnd("-n", namespace.name, "scale", "train", "--ps=1", env=namespace.cluster.env)
     assert (scaled.returncode, "cannot use ps" in scaled.stderr) == (2, True)
     before = uids()
-    namespace.kubectl("delete", "pod", "train-worker-1", "--wait=false")
-    lost = before["train-worker-1"]
-    wait_until(lambda: uids().get("train-worker-1", lost) != lost, "its successor", timeout=300)
+    user("scale", "train", "--workers=1")
+    wait_until(lambda: "2 of 2 tasks train on" in namespace.logs("train-master-0"), "the new size")
+    namespace.kubectl("delete", "pod", "train-worker-0", "--wait=false")
+    lost = before["train-worker-0"]
+    wait_until(lambda: uids().get("train-worker-0", lost) != lost, "its successor", timeout=300)
     namespace.kubectl("exec", "train-master-0", "--", "touch", "/dev/shm/go")
 
     status = namespace.wait_for_job("train", "Succeeded", timeout=300)
     assert (status["disruptions"], status["failures"], status["progress"]["step"]) == (1, 0, 40)
-    assert {name for name, uid in uids().items() if before[name] != uid} == {"train-worker-1"}
+    assert {name for name, uid in uids().items() if before[name] != uid} == {"train-worker-0"}
+    assert namespace.logs("train-master-0").count("the script has begun") == 1
     assert "resumedFromStep" not in status
     assert status["progress"]["loss"] > 0
     assert status["metrics"]["mae"] == pytest.approx(float(plain.split()[-1]), abs=1e-4)

@@ -17,7 +17,7 @@ from typing import Any
 from qnd.distributed import broadcast
 from qnd.distributed.group import Group
 from qnd.distributed.port import Connection, call
-from qnd.process import network, watchdog
+from qnd.process import logs, network, watchdog
 from qnd.process.errors import QndError
 from qnd.process.network import Address
 
@@ -192,6 +192,7 @@ class Receiver:
         assert received.ticket
         with received.connection:
             self._group.join(received.ticket)
+        logs.say("going on with the state of the tasks that kept running")
 
     def _try(self, request: Request) -> Received:
         group = self._group
