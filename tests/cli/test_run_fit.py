@@ -33,6 +33,32 @@ def test_the_fit_starter_trains_on_two_tasks_and_leaves_its_model(tmp_path):
     assert zipfile.is_zipfile(tmp_path / "output/train/files/model.keras")
 
 
+KILLED = """
+import os, pathlib, tensorflow as tf
+
+@tf.function
+def size(x):
+    return x if x > 0 else -x
+
+size(tf.constant(1))
+print("made", len(list(pathlib.Path(os.environ["TMPDIR"]).rglob("__autograph*.py"))), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_trainer_that_ends_on_the_spot_leaves_no_generated_code(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (temporary := tmp_path / "temporary").mkdir()
+    (project / "train.py").write_text(KILLED)
+
+    result = qnd(
+        "run", "train.py", "--fit", cwd=project, env=os.environ | {"TMPDIR": str(temporary)}
+    )
+
+    assert "made 1" in result.stdout, result.stdout
+    assert os.listdir(temporary) == []
+
+
 def test_a_finished_run_needs_a_word_and_what_a_script_prints_is_only_text(tmp_path):
     (project := tmp_path / "proj [old]").mkdir()
     (project / "train.py").write_text(SCRIPT)

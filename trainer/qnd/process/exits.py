@@ -70,7 +70,7 @@ def skip_native_destructors() -> None:
 def reported() -> Iterator[None]:
     """Run a command's body. The user's own exceptions keep their tracebacks."""
     try:
-        with signals.handled_by(signals.stop_now):
+        with signals.at_once():
             frameworks.check()
             yield
     except QndError as error:

@@ -27,7 +27,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._number: int | None = None
-        self._time = 0.0
+        self._time, self.was_raised = 0.0, False
 
     def __bool__(self) -> bool:
         return self._number is not None
@@ -42,14 +42,15 @@ class StopRequest:
 
     def honour(self) -> None:
         if self._number is not None:
+            self.was_raised = True
             raise Stopped(self._number)
 
 
-_deferred: list[StopRequest] = []
+_requests: list[StopRequest] = []
 
 
 def is_stop_pending() -> bool:
-    return any(_deferred)
+    return any(_requests)
 
 
 def stop_now(number: int, frame: FrameType | None) -> None:
@@ -100,12 +101,40 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
 
 
 @contextmanager
-def deferred() -> Iterator[StopRequest]:
+def at_once() -> Iterator[None]:
+    """The stop also holds if a bare `except`, such as Keras has, swallows it and fails later."""
     request = StopRequest()
-    _deferred.append(request)
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        request.note(number, frame)
+        request.honour()
+
     try:
-        with handled_by(request.note):
-            yield request
+        with _noted_in(request, stop):
+            yield
+    except Exception:
+        request.honour()
+        raise
+
+
+@contextmanager
+def deferred() -> Iterator[StopRequest]:
+    for earlier in _requests:
+        if earlier.was_raised:  # No step may follow whatever that has cut short.
+            earlier.honour()
+    request = StopRequest()
+    with _noted_in(request, request.note):
+        yield request
+
+
+@contextmanager
+def _noted_in(
+    request: StopRequest, handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    _requests.append(request)
+    try:
+        with handled_by(handler):
+            yield
     finally:
-        _deferred.pop()
+        _requests.remove(request)
     request.honour()

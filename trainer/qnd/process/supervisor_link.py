@@ -86,16 +86,17 @@ def scratch() -> str | None:
 
 def temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(
-        prefix=SCRATCH_PREFIX, dir=_parent_of_folders(), ignore_cleanup_errors=True
+        prefix=SCRATCH_PREFIX, dir=parent_of_folders(), ignore_cleanup_errors=True
     )
 
 
 def new_folder() -> str:
     """The same, for a process that will fork: no exit handler removes it."""
-    return tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=_parent_of_folders())
+    return tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent_of_folders())
 
 
-def _parent_of_folders() -> str | None:
+def parent_of_folders() -> str | None:
+    """One that another process removes, if there is any."""
     return scratch() or os.environ.get(variables.SCRATCH)
 
 
