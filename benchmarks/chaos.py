@@ -35,6 +35,7 @@ from qnd_api.progress import ProgressLine, parse_line
 RELEASE = "0713d69"
 PARTS = ("api", "cli", "client", "trainer")
 IN_PLACE = {"runPolicy": {"restartInPlace": True}}
+ALL_ANEW = {"runPolicy": {"restartInPlace": False}}
 TRAINERS = [("kill trainer", "worker-0"), ("kill trainer", "master-0")]
 WORKERS = [("kill host", "worker-1"), ("delete pod", "worker-0")]
 LEADERS = [("kill host", "master-0"), ("delete pod", "master-0")]
@@ -79,7 +80,11 @@ def _own_megabytes(job: Run) -> float:
 def times(start: Start, figures: Figures, rounds: int) -> list[Target]:
     whole, elastic = fit_job(ENDLESS, replicas=2), fit_job(ENDLESS, replicas=2, minReplicas=1)
     for mode, spec, kinds in (
-        ("off", whole, {"trainer": TRAINERS, "worker's pod": WORKERS, "leader's pod": LEADERS}),
+        (
+            "off",
+            whole | ALL_ANEW,
+            {"trainer": TRAINERS, "worker's pod": WORKERS, "leader's pod": LEADERS},
+        ),
         ("on", whole | IN_PLACE, {"trainer": TRAINERS, "leader's pod": LEADERS}),
         ("on", elastic, {"worker's pod": WORKERS}),
     ):
