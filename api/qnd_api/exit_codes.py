@@ -23,3 +23,8 @@ def is_transient(exit_code: int) -> bool:
 def blame_rank(code: int) -> int:
     """Lowest for the likeliest cause. A kill is first: a lost peer may bring on any error."""
     return 2 + PEER_LOST.index(code) if code in PEER_LOST else int(not is_transient(code))
+
+
+def as_in_a_shell(code: int) -> int:
+    """Of a child's exit code, or the signal that has killed it, negated."""
+    return SIGNAL_BASE - code if code < 0 else code

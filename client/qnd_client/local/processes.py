@@ -105,7 +105,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
         with contextlib.suppress(OSError), self._result_file.open("rb") as file:
             words = file.read(MAX_BYTES).decode(errors="replace")
         result = Result.decode(words or ("\n".join(self.tail) if code else ""))
-        self._record_exit(exit_codes.SIGNAL_BASE - code if code < 0 else code, result)
+        self._record_exit(exit_codes.as_in_a_shell(code), result)
 
     def _take_line(self, line: str) -> None:
         self.tail.append(line[:MAX_BYTES])

@@ -25,12 +25,7 @@ def fork() -> int:
     return pid
 
 
-def as_in_a_shell(code: int) -> int:
-    """Of a child's exit code, or the signal that has killed it, negated."""
-    return exit_codes.SIGNAL_BASE - code if code < 0 else code
-
-
 def exit_as(code: int) -> NoReturn:
     if code == -signal.SIGKILL:
         os.kill(os.getpid(), signal.SIGKILL)
-    os._exit(as_in_a_shell(code))
+    os._exit(exit_codes.as_in_a_shell(code))

@@ -82,7 +82,7 @@ class TrainerProcess:
     @property
     def exit_code(self) -> int | None:
         code = self._child.poll()
-        return exit_codes.SIGNAL_BASE - code if code and code < 0 else code
+        return code and exit_codes.as_in_a_shell(code)
 
     @property
     def own_code(self) -> int | None:

@@ -84,7 +84,9 @@ def _separate(trainer: Trainer, folder: Path) -> None:
 def blame(codes: Mapping[int, int], answers: Mapping[int, Sequence[int]]) -> int | None:
     """The trainer whose failure is the task's. `answers` are the exits that were asked of each."""
     own = {
-        n: children.as_in_a_shell(x) for n, x in codes.items() if x and x not in answers.get(n, ())
+        n: exit_codes.as_in_a_shell(x)
+        for n, x in codes.items()
+        if x and x not in answers.get(n, ())
     }
     return min(own, key=lambda n: (exit_codes.blame_rank(own[n]), n), default=None)
 
