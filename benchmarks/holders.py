@@ -32,7 +32,7 @@ class Holders:
         steps = self._job.steps
         has_stepped = LEADER in new and steps and steps[-1][0] > new[LEADER]
         if has_stepped and not self._has_joined(LEADER, new[LEADER]):
-            self._note_round()
+            self._note_round(trainers)
             for task, at in new.items():
                 if at < new[LEADER] + _TOGETHER_SECONDS:
                     self._admit(task, trainers[task])
@@ -53,12 +53,13 @@ class Holders:
         if trainer not in self._struck:
             self._spared[task] = trainer
 
-    def _note_round(self) -> None:
-        self.rounds += bool(self._known)
-        if self._spared:
+    def _note_round(self, trainers: dict[str, psutil.Process]) -> None:
+        # A holder that still runs is a newcomer that has joined this round before its first step.
+        self.rounds += not self._known <= set(trainers.values())
+        if ended := [task for task, each in self._spared.items() if trainers.get(task) != each]:
             self.needless_rounds += 1
-            self._job.log(f"STARTED AGAIN all, though {', '.join(self._spared)} had the state")
-        self._spared = {}
+            self._job.log(f"STARTED AGAIN all, though {', '.join(ended)} had the state")
+        self._spared = {task: each for task, each in self._spared.items() if task not in ended}
 
     def _has_joined(self, task: str, since: float) -> bool:
         return any(at > since and task == each for at, each in self._job.arrivals)
