@@ -15,10 +15,10 @@ _waits = {"input": 0.0, "exchange": 0.0}
 def _time(owner, name, kind):
     original = getattr(owner, name)
 
-    def timed(*arguments):
+    def timed(*arguments, **named):
         started = time.perf_counter()
         try:
-            return original(*arguments)
+            return original(*arguments, **named)
         finally:
             _waits[kind] += time.perf_counter() - started
 
