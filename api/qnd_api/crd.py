@@ -18,7 +18,7 @@ _COLUMNS = (
     ("Phase", "string", ".status.phase"),
     ("Ready", "string", ".status.ready"),
     ("Step", "integer", ".status.progress.step"),
-    ("Loss", "number", ".status.progress.loss"),
+    ("Loss", "string", ".status.progress.loss"),
     ("Restarts", "integer", ".status.restarts"),
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Message", "string", ".status.message"),

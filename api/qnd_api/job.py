@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from qnd_api import assignments
 from qnd_api.model import Model
 from qnd_api.spec import JobSpec
 from qnd_api.status import JobStatus
@@ -39,6 +40,12 @@ class TFQndJob(Model):
     metadata: Metadata
     spec: JobSpec
     status: JobStatus = Field(default_factory=JobStatus)
+
+    @property
+    def assignments(self) -> list[assignments.Assignment]:
+        """Those of its spec, and those that a search has drawn."""
+        drawn = self.status.trial.values if self.status.trial else ()
+        return assignments.parse_all([*drawn, *self.spec.set])
 
     def pod_name(self, task_name: str) -> str:
         return f"{self.metadata.name}-{task_name}"

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from qnd_api import names, records, supervision, topology, variables, versions
+from qnd_api import assignments, fit, names, records, supervision, topology, variables, versions
+from qnd_api.assignments import Target
 from qnd_api.fit import runs_fit
 from qnd_api.gpus import DEFAULT_RESOURCE, gpu_limits
 from qnd_api.job import TFQndJob
@@ -93,6 +95,7 @@ class Launcher:
             self._hosts.setdefault(task.role.value, []).append(address_of(task))
 
     def complete(self, container: Json, task: TaskId, *, result_file: str) -> Json:
+        container = _with_assignments(self._job, container, task.role)
         flags = self._flags(container, task) if gets_flags(self._job.spec, container) else {}
         args = container.get("args", []) + [
             escape(f"--{flag}={value}")
@@ -130,6 +133,10 @@ class Launcher:
             found[variables.ORIGIN] = json.dumps(_origin(job, container))
         if job.metadata.annotations.get(names.RESUME_ANNOTATION) == "true":
             found[variables.RESUME] = "1"
+        if job.assignments:
+            found[variables.SET] = json.dumps(list(map(str, job.assignments)))
+        if sweep := sweep_of(job):
+            found[variables.SEED] = str(zlib.crc32(sweep.encode()) >> 1)
         if len(spec.tasks) > 1:
             found[variables.TF_CONFIG] = topology.tf_config(self._hosts, task.role, task.number)
         if spec.restarts_in_place:
@@ -147,6 +154,42 @@ class Launcher:
         if runs_fit(container) and (cores := _cores(container)):
             found |= dict.fromkeys(_THREAD_VARIABLES, str(cores))
         return found
+
+
+def sweep_of(job: TFQndJob) -> str | None:
+    return job.spec.sweep.name if job.spec.sweep else job.metadata.labels.get(names.SWEEP_LABEL)
+
+
+def _with_assignments(job: TFQndJob, container: Json, role: Role) -> Json:
+    if not (given := job.assignments):
+        return container
+    words = [escape(each.word) for each in given if each.word]
+    values = {each.name: escape(each.value) for each in given if each.target == Target.VARIABLE}
+    others = [each for each in container.get("env", []) if each.get("name") not in values]
+    changed = container | {
+        "args": container.get("args", []) + words,
+        "env": [{"name": name, "value": value} for name, value in values.items()] + others,
+    }
+    has_constants = any(each.target == Target.CONSTANT for each in given)
+    if runs_fit(container):
+        return _marked(changed) if has_constants else changed
+    # Another image may have no qnd, or one from before there was a runner.
+    is_ours = "image" not in trainer_container(user_template(job.spec, role))
+    if not (is_ours or job.spec.inject_runtime or has_constants):
+        return changed
+    command, args = changed.get("command", []), changed["args"]
+    # With no script, the runner says why it cannot set a constant.
+    refusal = {"command": ["python", "-m", assignments.RUNNER, "--"]} if has_constants else {}
+    return changed | (supervision.run_by(assignments.RUNNER, command, args) or refusal)
+
+
+def _marked(container: Json) -> Json:
+    """So that an image's older qnd fails, where it would train with the script's own values."""
+    for field in ("command", "args"):
+        if fit.MODULE in (words := container.get(field, [])):
+            at = words.index(fit.MODULE) + 1
+            return container | {field: [*words[:at], assignments.MARK, *words[at:]]}
+    return container
 
 
 def _may_have_several_trainers(spec: JobSpec) -> bool:
@@ -167,6 +210,8 @@ def origin_of(annotations: Mapping[str, str]) -> Json:
 def _origin(job: TFQndJob, container: Json) -> Json:
     tasks = Counter(task.role.value for task in job.spec.tasks)
     own = {"job": job.metadata.name, "tasks": tasks, "image": container.get("image")}
+    if job.status.trial and job.status.trial.values:
+        own["sweep"] = {each.label: each.value for each in job.assignments}
     return origin_of(job.metadata.annotations) | own
 
 

@@ -1,7 +1,7 @@
 """The log lines through which a task reports to people and to the operator at once.
 
 qnd: step=1200 steps=5000 loss=0.412 examples_per_second=38000 checkpoint=1000 resumed_from=500
-qnd: evaluated step=1000 accuracy=0.84 loss=0.45
+qnd: evaluated step=1000 accuracy=0.84 loss=0.45 (fit 1, epoch 4, validation data)
 qnd: round=3 tasks=2 crashes=1 blame=worker-1 exit_code=137 attempt=5c1e07a2
 """
 
@@ -12,11 +12,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# A job's status must stay small, whatever a program prints.
-MAX_METRICS = 32
-MAX_METRIC_NAME_LENGTH = 63
+from qnd_api.metrics import MetricsSource, as_metrics, as_number
+
 MAX_STEP = 2**63 - 1
-_LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "entropy", "perplexity")
 
 _LINE = re.compile(r"(?:^|\s)qnd: (?P<evaluated>evaluated )?(?P<pairs>step=.*)")
 _ROUND = re.compile(
@@ -63,10 +61,12 @@ class ProgressLine:
 class EvaluationLine:
     step: int
     metrics: Mapping[str, float]
+    source: MetricsSource | None = None
 
     def __str__(self) -> str:
         pairs = (f"{re.sub(r'[ =]', '_', k)}={v:.6g}" for k, v in self.metrics.items())
-        return " ".join([f"qnd: evaluated step={self.step}", *pairs])
+        source = self.source.in_a_line if self.source else ""
+        return " ".join([f"qnd: evaluated step={self.step}", *pairs, source]).rstrip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,12 +128,15 @@ def parse_line(line: str) -> Line | None:
     if step is None:
         return None
     if match["evaluated"]:
-        return EvaluationLine(step=step, metrics=as_metrics(pairs))
+        return EvaluationLine(
+            step=step, metrics=as_metrics(pairs), source=MetricsSource.of_line(line)
+        )
+    rate = as_number(pairs.get("examples_per_second"))
     return ProgressLine(
         step=step,
         steps=as_step(pairs.get("steps")),
         loss=as_number(pairs.get("loss")),
-        examples_per_second=as_number(pairs.get("examples_per_second")),
+        examples_per_second=rate if rate is None or math.isfinite(rate) else None,
         checkpoint=as_step(pairs.get("checkpoint")),
         resumed_from=as_step(pairs.get("resumed_from")),
         tasks_needed=as_step(pairs.get("tasks_needed")),
@@ -142,39 +145,6 @@ def parse_line(line: str) -> Line | None:
     )
 
 
-def as_text(text: str) -> str:
-    """Text that UTF-8 can hold. A file name in another encoding leaves lone surrogates."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _text(value: object) -> str:
-    return "" if isinstance(value, list | dict) else str(value)
-
-
 def as_step(value: object) -> int | None:
-    text = _text(value)
+    text = "" if isinstance(value, list | dict) else str(value)
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) and int(text) <= MAX_STEP else None
-
-
-def as_number(value: object) -> float | None:
-    """The value as a number that JSON can hold, or None."""
-    try:
-        number = float(_text(value))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
-
-
-def as_metrics(values: Mapping[str, object]) -> dict[str, float]:
-    """The first that a status can hold, so a task gives the ones that matter most first."""
-    usable = [
-        (as_text(name), number)
-        for name, value in values.items()
-        if 0 < len(name) <= MAX_METRIC_NAME_LENGTH and (number := as_number(value)) is not None
-    ]
-    return dict(usable[:MAX_METRICS])
-
-
-def natural_mode(metric: str) -> str:
-    """Which way a metric improves, by its name."""
-    return "min" if any(word in metric.lower() for word in _LOWER_IS_BETTER) else "max"

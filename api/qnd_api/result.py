@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qnd_api import records
-from qnd_api.progress import as_metrics, as_number, as_step, as_text
+from qnd_api.metrics import MetricsSource, as_metrics, as_number, as_text, for_json
+from qnd_api.progress import as_step
 
 # The kubelet cuts a termination message at this size.
 MAX_BYTES = 4096
@@ -24,14 +25,21 @@ class Result:
     metrics: Mapping[str, float] = field(default_factory=dict)
     # The checkpoint that the metrics describe. After early stopping it is the best, not the last.
     metrics_step: int | None = None
+    # With one, even no metrics are the result, in place of an earlier model's.
+    metrics_source: MetricsSource | None = None
     error: str | None = None
 
     def encode(self) -> str:
         """JSON of at most MAX_BYTES."""
-        metrics = as_metrics(self.metrics)
+        metrics = {name: for_json(value) for name, value in as_metrics(self.metrics).items()}
         error = self.error and _as_error(self.error)
+        loss = None if self.loss is None else for_json(float(self.loss))
         while True:
-            fields = vars(self) | {"loss": as_number(self.loss), "metrics": metrics, "error": error}
+            fields = vars(self) | {"loss": loss, "metrics": metrics, "error": error}
+            if source := self.metrics_source:
+                reported = [name for name in source.reported or () if name in metrics]
+                own = MetricsSource.of_json(vars(source) | {"reported": reported})
+                fields["metrics_source"] = vars(own)
             text = json.dumps({k: v for k, v in fields.items() if v not in (None, {})})
             if len(text) <= MAX_BYTES:
                 return text
@@ -50,6 +58,7 @@ class Result:
             **{name: as_step(fields.get(name)) for name in _COUNTS},
             loss=as_number(fields.get("loss")),
             metrics=as_metrics(metrics) if isinstance(metrics, dict) else {},
+            metrics_source=MetricsSource.of_json(fields.get("metrics_source")),
             error=_as_error(error if isinstance(error, str) else text) if error else None,
         )
 

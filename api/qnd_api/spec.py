@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from qnd_api import quantities
+from qnd_api import assignments, quantities
 from qnd_api.containers import EnvFrom, EnvVar, ObjectName, PodTemplate, Resources
 from qnd_api.fit import runs_fit
 from qnd_api.model import CheckedModel, Model, Rule
@@ -235,13 +235,62 @@ class Scheduling(CheckedModel):
     """The PriorityClass of all tasks."""
 
 
-class SweepSpec(Model):
-    """Limits how many jobs of one sweep run at once."""
+class SearchAxis(CheckedModel):
+    """One thing that a search draws: from values, or from a range."""
+
+    rules = (
+        Rule(
+            "give values, or else low and a higher high",
+            "has(self.values) ? !has(self.low) && !has(self.high)"
+            " : has(self.low) && has(self.high) && self.low < self.high",
+            lambda self: (
+                self.low is None and self.high is None
+                if self.values
+                else None not in (self.low, self.high) and self.low < self.high
+            ),
+        ),
+        Rule(
+            "log needs a low above 0",
+            "!self.log || !has(self.low) || self.low > 0.0",
+            lambda self: not self.log or self.low is None or self.low > 0,
+        ),
+    )
+
+    name: str = Field(max_length=256, pattern=assignments.PATTERN.removesuffix("=") + "$")
+    """As in spec.set."""
+    values: list[str] | None = Field(default=None, min_length=1, max_length=1024)
+    """The values to choose among."""
+    low: float | None = Field(default=None, allow_inf_nan=False)
+    """The lowest value to draw."""
+    high: float | None = Field(default=None, allow_inf_nan=False)
+    """The highest value to draw."""
+    log: StrictBool = False
+    """Draw evenly on a logarithmic scale."""
+    integer: StrictBool = False
+    """Draw whole numbers."""
+
+
+class SweepSpec(CheckedModel):
+    """Makes the job a trial of a sweep."""
+
+    rules = (
+        Rule(
+            "search and prune need a goal",
+            "has(self.goal) || !(has(self.search) || self.?prune.orValue(false))",
+            lambda self: self.goal or not (self.search or self.prune),
+        ),
+    )
 
     name: ObjectName
     """Jobs of a namespace with the same name here form one sweep."""
     max_parallel: int = Field(strict=True, ge=1, le=1_000_000)
     """The job waits while this many jobs of the sweep run, or are older and wait."""
+    goal: str | None = Field(default=None, max_length=67, pattern=r"^(min|max):\S+$")
+    """min:METRIC or max:METRIC. A job that ends without that metric fails."""
+    search: list[SearchAxis] | None = Field(default=None, min_length=1, max_length=32)
+    """Drawn into status.trial.values when the job's turn comes, from the results so far."""
+    prune: StrictBool | None = None
+    """End the job early if it falls behind the median of those that have completed."""
 
 
 def _has_distinct_mounts(spec: "JobSpec") -> bool:
@@ -307,6 +356,11 @@ class JobSpec(CheckedModel):
     """The program, as in a container. Without it, the image's own runs."""
     args: list[str] = []
     """The program's arguments. qnd's flags follow them, unless injectFlags is false."""
+    set: list[Annotated[str, Field(pattern=assignments.PATTERN)]] = Field(
+        default=[], max_length=256
+    )
+    """Values for the program: NAME=VALUE for a top-level constant, --FLAG=VALUE, env:NAME=VALUE
+    or arg:KEY=VALUE. The job fails if the program never reads one."""
     env: list[EnvVar] = Field(default=[], max_length=1024)
     """Environment variables, as in a container."""
     env_from: list[EnvFrom] = []

@@ -1,12 +1,23 @@
 """What has happened to a job: a TFQndJob's `status`, which is also the planner's only memory."""
 
+import math
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
+from qnd_api.metrics import MetricsSource, as_number, for_json
 from qnd_api.model import Model
+
+# In JSON, one that is not finite is the text "NaN", "Infinity" or "-Infinity".
+Number = Annotated[
+    float,
+    AfterValidator(as_number),
+    PlainSerializer(for_json, when_used="json"),
+    WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True}),
+]
+PRUNED = "Pruned"
 
 
 class StatusModel(Model):
@@ -45,8 +56,8 @@ class Progress(StatusModel):
     """The latest step."""
     steps: int | None = None
     """The step at which training will end, if that is known."""
-    loss: float | None = None
-    """The latest training loss."""
+    loss: Number | None = None
+    """The latest training loss: a number, or the text NaN, Infinity or -Infinity."""
     examples_per_second: float | None = None
     """The speed of the whole job."""
     tasks_needed: int | None = None
@@ -158,6 +169,15 @@ class DefaultImages(StatusModel):
     """The image for a job with GPUs."""
 
 
+class Trial(StatusModel):
+    """What a sweep's search knows of this job."""
+
+    values: list[str] = []
+    """What was drawn for it, in the form of spec.set."""
+    curve: dict[str, Number] = {}
+    """The goal's value at each of the first evaluations, by which the job may be pruned."""
+
+
 class JobStatus(StatusModel):
     """What has happened to a job. In Python the fields are in snake case."""
 
@@ -196,10 +216,12 @@ class JobStatus(StatusModel):
     """What the leader last reported."""
     checkpoint_step: int | None = None
     """The step of the newest checkpoint."""
-    metrics: dict[str, float] | None = None
+    metrics: dict[str, Number] | None = None
     """The last evaluation's results, and at the end those of the job's result. At most 32."""
     metrics_step: int | None = None
     """The step that the metrics describe."""
+    metrics_source: MetricsSource | None = None
+    trial: Trial | None = None
     last_failure: Failure | None = None
     """The latest failure, which is kept after its pod is gone."""
     requirements: list[str] | None = None
@@ -213,6 +235,12 @@ class JobStatus(StatusModel):
         """Of the latest restart. One in place is over as soon as it is known of."""
         failure = self.last_failure.message if self.last_failure else "a task was lost"
         return self.planner_state.restart_cause or failure
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the loss of its result is not finite."""
+        loss = self.progress.loss if self.progress else None
+        return not math.isfinite((self.metrics or {}).get("loss", loss) or 0)
 
     @property
     def ended(self) -> bool:

@@ -31,6 +31,10 @@ MODEL_DIR = "QND_MODEL_DIR"
 CACHE_SIZE = "QND_CACHE_SIZE"
 # Lets `qnd.fit` go on from a run that has finished, or whose script has changed since.
 RESUME = "QND_RESUME"
+# JSON of the values that `--set` and a sweep have given the program.
+SET = "QND_SET"
+# For a `--fit` script that sets no seed. The jobs of one sweep have the same.
+SEED = "QND_SEED"
 # Where a task makes its temporary folders, so that whoever has started it can remove them.
 SCRATCH = "QND_SCRATCH"
 

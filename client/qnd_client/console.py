@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from qnd_api.metrics import MetricsSource
 from qnd_api.model import Json
 
 if TYPE_CHECKING:
@@ -24,13 +25,24 @@ def warn(*texts: str) -> None:
         click.echo(f"warning: {text}", err=True)
 
 
-def describe_metrics(metrics: dict[str, float] | None) -> str:
-    return " ".join(f"{name}={value:.4g}" for name, value in (metrics or {}).items())
+def describe_metrics(metrics: Json | None) -> str:
+    return " ".join(f"{name}={float(value):.4g}" for name, value in (metrics or {}).items())
 
 
 def describe_ending(name: str, status: Json) -> str:
-    metrics = describe_metrics(status.get("metrics")) if status["phase"] == "Succeeded" else ""
-    return f"{name} {status['phase'].lower()}: {status['message']}" + (metrics and f"; {metrics}")
+    text = f"{name} {describe_phase(status).lower()}: {status['message']}"
+    if status["phase"] != "Succeeded" or not (metrics := describe_metrics(status.get("metrics"))):
+        return text
+    source = describe_source(status)
+    return f"{text}; {metrics}" + (source and f" ({source})")
+
+
+def describe_phase(status: Json) -> str:
+    return "Pruned" if status.get("reason") == "Pruned" else str(status.get("phase", "Pending"))
+
+
+def describe_source(status: Json) -> str:
+    return str(MetricsSource.of_json(status.get("metricsSource")) or "")
 
 
 def describe_size(size: int) -> str:

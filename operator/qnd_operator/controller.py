@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from qnd_api.job import TFQndJob
 from qnd_api.kube.protocol import ApiError
-from qnd_api.progress import as_text
+from qnd_api.metrics import as_text
 from qnd_api.status import Phase
 from qnd_operator import metrics
 from qnd_operator.cache import Cache

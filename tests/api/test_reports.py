@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,8 +17,11 @@ LINE = "qnd: step=1200 steps=5000 loss=0.412 examples_per_second=38000"
         ("qnd: step=3 tasks_needed=1", ProgressLine(step=3, tasks_needed=1)),
         (LINE, ProgressLine(step=1200, steps=5000, loss=0.412, examples_per_second=38000)),
         ("12:00 INFO qnd: step=3 colour=red\r", ProgressLine(step=3)),
-        ("qnd: step=3 loss=nan steps=many", ProgressLine(step=3)),
-        ("qnd: evaluated step=3 a=1 b=inf", EvaluationLine(step=3, metrics={"a": 1})),
+        ("qnd: step=3 loss=nan steps=many", ProgressLine(step=3, loss=math.nan)),
+        (
+            "qnd: evaluated step=3 a=1 b=inf",
+            EvaluationLine(step=3, metrics={"a": 1, "b": math.inf}),
+        ),
         ("qnd: step=-1", None),
         ("qnd: step=" + "9" * 19, None),
         ("notqnd: step=3", None),
@@ -43,7 +48,7 @@ def test_any_result_fits_a_termination_message(error, metrics):
     [
         ("", Result()),
         ("Traceback\n  line 1\nValueError: no\n", Result(error="ValueError: no")),
-        ('{"step": "x", "metrics": [1], "loss": NaN}', Result()),
+        ('{"step": "x", "metrics": [1], "loss": NaN}', Result(loss=math.nan)),
         ('{"step": 2, "metrics": {"a": 0.5, "b": null}}', Result(step=2, metrics={"a": 0.5})),
     ],
 )

@@ -8,7 +8,8 @@ import tensorflow as tf
 import qnd
 from qnd.training.metrics import as_scalars
 from qnd_api import variables
-from qnd_api.progress import MAX_METRICS, EvaluationLine, parse_line
+from qnd_api.metrics import MAX_METRICS
+from qnd_api.progress import EvaluationLine, parse_line
 from qnd_api.result import Result
 from training import evaluation_lines, run_in_process, scalars
 

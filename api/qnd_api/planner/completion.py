@@ -1,9 +1,11 @@
 """When a job is over, and what is removed afterwards."""
 
+import math
 from datetime import timedelta
 
+from qnd_api.metrics import for_json
 from qnd_api.planner.builder import PlanBuilder
-from qnd_api.status import Phase
+from qnd_api.status import PRUNED, Phase
 from qnd_api.tasks import Role
 
 # Lets ps and workers exit by themselves after a success, so that their logs stay.
@@ -32,6 +34,10 @@ def succeed_if_done(draft: PlanBuilder) -> bool:
     message = f"finished at step {progress.step}" if progress else "finished"
     if resumed_from := draft.status.resumed_from_step:
         message += f", resumed from step {resumed_from}"
+    if progress and not math.isfinite(progress.loss or 0):
+        message += f", with a training loss of {for_json(progress.loss or 0)}"
+    elif draft.status.has_diverged:
+        message += ", with a loss that is not finite"
     end(draft, Phase.SUCCEEDED, "Completed", message)
     return True
 
@@ -65,10 +71,11 @@ def clean_up(draft: PlanBuilder) -> None:
         draft.delete_job = draft.has_passed(ended_at + timedelta(seconds=ttl))
 
     # A time limit that left the tasks running would limit nothing.
-    timed_out = status.reason in (DEADLINE_EXCEEDED, PENDING_TIMEOUT)
-    if policy.clean_pod_policy == "None" and not timed_out:
+    is_cut_short = status.reason in (DEADLINE_EXCEEDED, PENDING_TIMEOUT, PRUNED)
+    if policy.clean_pod_policy == "None" and not is_cut_short:
         return
     live = [task for task in draft.tasks if task.lingers or not task.exited]
-    if live and status.phase == Phase.SUCCEEDED and not draft.has_passed(ended_at + EXIT_GRACE):
+    has_completed = status.phase == Phase.SUCCEEDED and not is_cut_short
+    if live and has_completed and not draft.has_passed(ended_at + EXIT_GRACE):
         return
     draft.stop_leader_first(draft.tasks if policy.clean_pod_policy == "All" else live)

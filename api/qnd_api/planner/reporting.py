@@ -1,27 +1,46 @@
 """The parts of a job's status that only inform: progress, counts and conditions."""
 
+import dataclasses
+
+from qnd_api.metrics import VALIDATION, MetricsSource, as_metrics, as_number
 from qnd_api.planner.builder import PlanBuilder
-from qnd_api.progress import ProgressLine, as_number
+from qnd_api.progress import ProgressLine
 from qnd_api.result import Result
-from qnd_api.status import Condition, Phase, Progress, RoleCounts
-from qnd_api.tasks import Role
+from qnd_api.status import Condition, JobStatus, Phase, Progress, RoleCounts
+from qnd_api.tasks import Role, TaskState
 
 _CONDITIONS = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
 
 def record_progress(draft: PlanBuilder) -> None:
-    status = draft.status
-    for task in draft.current().values():
+    tasks = draft.current().values()
+    for task in tasks:
         if task.leads:
             _record_report(draft, task.result if task.result.step is not None else task.progress)
         if task.id.role == Role.EVALUATOR or (task.leads and not draft.spec.evaluator.replicas):
-            if task.result.metrics:
-                step = task.result.metrics_step
-                status.metrics = dict(task.result.metrics)
-                status.metrics_step = task.result.step if step is None else step
-            elif task.evaluation:
-                status.metrics = dict(task.evaluation.metrics)
-                status.metrics_step = task.evaluation.step
+            _record_metrics(draft.status, task)
+    for task in tasks:
+        if task.leads and draft.spec.evaluator.replicas:
+            _add_reported(draft.status, task.result)
+
+
+def _record_metrics(status: JobStatus, task: TaskState) -> None:
+    result = task.result
+    if result.metrics or result.metrics_source:
+        status.metrics, status.metrics_source = dict(result.metrics) or None, result.metrics_source
+        status.metrics_step = result.step if result.metrics_step is None else result.metrics_step
+    elif line := task.evaluation:
+        status.metrics, status.metrics_source = dict(line.metrics), line.source
+        status.metrics_step = line.step
+
+
+def _add_reported(status: JobStatus, result: Result) -> None:
+    """What the leader has given `qnd.report`, beside an evaluator's metrics."""
+    if names := result.metrics_source and result.metrics_source.reported:
+        own = {name: value for name, value in result.metrics.items() if name in names}
+        status.metrics = as_metrics(own | (status.metrics or {}) | own)
+        source = status.metrics_source or MetricsSource(data=VALIDATION)
+        status.metrics_source = dataclasses.replace(source, reported=names)
 
 
 def _record_report(draft: PlanBuilder, report: ProgressLine | Result | None) -> None:
@@ -34,7 +53,7 @@ def _record_report(draft: PlanBuilder, report: ProgressLine | Result | None) -> 
         step=report.step,
         steps=old.steps if report.steps is None else report.steps,
         # As many digits as the progress line has, to keep the column narrow.
-        loss=old.loss if report.loss is None else as_number(f"{report.loss:.4g}"),
+        loss=None if report.loss is None else as_number(f"{report.loss:.4g}"),
         examples_per_second=old.examples_per_second if rate is None else rate,
         tasks_needed=(report if isinstance(report, ProgressLine) else old).tasks_needed,
     )

@@ -34,7 +34,7 @@ spec:
       type: integer
       jsonPath: .status.progress.step
     - name: Loss
-      type: number
+      type: string
       jsonPath: .status.progress.loss
     - name: Restarts
       type: integer
@@ -81,6 +81,16 @@ spec:
                 description: The program's arguments. qnd's flags follow them, unless injectFlags is false.
                 items:
                   type: string
+                type: array
+              set:
+                description: 'Values for the program: NAME=VALUE for a top-level constant, --FLAG=VALUE,
+                  env:NAME=VALUE
+
+                  or arg:KEY=VALUE. The job fails if the program never reads one.'
+                items:
+                  pattern: ^((env:)?[A-Za-z_][A-Za-z0-9_]*|(--|arg:)[^=\s]+|[^-=:\s][^=:\s]*)=
+                  type: string
+                maxItems: 256
                 type: array
               env:
                 description: Environment variables, as in a container.
@@ -882,7 +892,7 @@ spec:
                   rule: '!has(self.queue) || self.?gang.orValue('''') in [''Volcano'', ''Kueue'']'
                 default: {}
               sweep:
-                description: Limits how many jobs of one sweep run at once.
+                description: Makes the job a trial of a sweep.
                 properties:
                   name:
                     description: Jobs of a namespace with the same name here form one sweep.
@@ -895,10 +905,65 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
+                  goal:
+                    maxLength: 67
+                    pattern: ^(min|max):\S+$
+                    type: string
+                    description: min:METRIC or max:METRIC. A job that ends without that metric fails.
+                  search:
+                    items:
+                      description: 'One thing that a search draws: from values, or from a range.'
+                      properties:
+                        name:
+                          description: As in spec.set.
+                          maxLength: 256
+                          pattern: ^((env:)?[A-Za-z_][A-Za-z0-9_]*|(--|arg:)[^=\s]+|[^-=:\s][^=:\s]*)$
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          maxItems: 1024
+                          minItems: 1
+                          type: array
+                          description: The values to choose among.
+                        low:
+                          type: number
+                          description: The lowest value to draw.
+                        high:
+                          type: number
+                          description: The highest value to draw.
+                        log:
+                          default: false
+                          description: Draw evenly on a logarithmic scale.
+                          type: boolean
+                        integer:
+                          default: false
+                          description: Draw whole numbers.
+                          type: boolean
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give values, or else low and a higher high
+                        rule: 'has(self.values) ? !has(self.low) && !has(self.high) : has(self.low) &&
+                          has(self.high) && self.low < self.high'
+                      - message: log needs a low above 0
+                        rule: '!self.log || !has(self.low) || self.low > 0.0'
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: Drawn into status.trial.values when the job's turn comes, from the results
+                      so far.
+                  prune:
+                    type: boolean
+                    description: End the job early if it falls behind the median of those that have completed.
                 required:
                 - name
                 - maxParallel
                 type: object
+                x-kubernetes-validations:
+                - message: search and prune need a goal
+                  rule: has(self.goal) || !(has(self.search) || self.?prune.orValue(false))
             type: object
             x-kubernetes-validations:
             - message: set command, or an image that has its own
@@ -1029,8 +1094,8 @@ spec:
                     type: integer
                     description: The step at which training will end, if that is known.
                   loss:
-                    type: number
-                    description: The latest training loss.
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: 'The latest training loss: a number, or the text NaN, Infinity or -Infinity.'
                   examplesPerSecond:
                     type: number
                     description: The speed of the whole job.
@@ -1049,10 +1114,52 @@ spec:
                 description: The last evaluation's results, and at the end those of the job's result.
                   At most 32.
                 additionalProperties:
-                  type: number
+                  x-kubernetes-preserve-unknown-fields: true
               metricsStep:
                 type: integer
                 description: The step that the metrics describe.
+              metricsSource:
+                description: Which model a job's metrics describe, and what they were measured on.
+                properties:
+                  fit:
+                    type: integer
+                    description: The call of `fit` that made the model, counted from 1.
+                  epoch:
+                    type: integer
+                    description: Its epoch, counted from 1.
+                  data:
+                    type: string
+                    description: 'validation, training, or test for the script''s own call of `evaluate`.
+                      Metrics that begin
+
+                      with test_ are always that call''s.'
+                  file:
+                    type: string
+                    description: Where the script saved the model.
+                  stale:
+                    type: boolean
+                    description: True if the weights changed after they were last measured.
+                  reported:
+                    items:
+                      type: string
+                    type: array
+                    description: The metrics that `qnd.report` gave.
+                type: object
+              trial:
+                description: What a sweep's search knows of this job.
+                properties:
+                  values:
+                    description: What was drawn for it, in the form of spec.set.
+                    items:
+                      type: string
+                    type: array
+                  curve:
+                    description: The goal's value at each of the first evaluations, by which the job may
+                      be pruned.
+                    type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                type: object
               lastFailure:
                 properties:
                   pod:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from qnd_api.errors import Error
 from qnd_api.launch import expand, origin_of
+from qnd_api.metrics import natural_mode
 from qnd_api.model import Json
-from qnd_api.progress import natural_mode
 from qnd_client.submission import arguments
 
 Mode = Literal["min", "max"]

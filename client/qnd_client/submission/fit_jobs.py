@@ -1,18 +1,13 @@
 """`--fit`: the job that runs an ordinary Keras script, and the jobs that cannot."""
 
-import re
 import shlex
 
-from qnd_api import fit, notebooks
+from qnd_api import fit
 from qnd_api.errors import Error
 from qnd_api.launch import trainer_container, user_template
 from qnd_api.model import Json
 from qnd_api.spec import JobSpec
-from qnd_api.supervision import is_python
-
-# Python's own options, of which -W and -X take a value.
-_OPTION = re.compile(r"-[bBdEIOPqRsSuv]+|-[WX].*")
-_PROGRAMS = (".py", notebooks.SUFFIX)
+from qnd_api.supervision import run_by
 
 
 def with_fit(spec: Json) -> Json:
@@ -20,33 +15,14 @@ def with_fit(spec: Json) -> Json:
     command, args = spec.get("command") or [], spec.get("args", [])
     if fit.runs_fit({"command": command, "args": args}):
         return spec | {"injectFlags": False}
-    words = [*command, *args]
-    start = _program_start(words) if command else None
-    if start is None:
+    if not (changed := run_by(fit.MODULE, command, args)):
         found = f"runs `{shlex.join(command)}`" if command else "has no command"
         raise Error(
             f"--fit needs `python SCRIPT.py` or `python -m MODULE`, and the job {found}: give the"
             f" Python script itself, or drop --fit and start it as `python -m {fit.MODULE}"
             " SCRIPT.py` in a job with injectFlags: false"
         )
-    changed = {"command": [*words[:start], "-m", fit.MODULE, *command[start:]]}
-    if start > len(command):
-        changed["args"] = words[start:]
     return spec | changed | {"injectFlags": False}
-
-
-def _program_start(words: list[str]) -> int | None:
-    if not is_python(words[0]):
-        return None
-    start = 1
-    while start < len(words) and _OPTION.fullmatch(words[start]):
-        start += 2 if words[start] in ("-W", "-X") else 1
-    match words[start:]:
-        case ["-m", _, *_]:
-            return start
-        case [script, *_] if script.endswith(_PROGRAMS) and not script.startswith("-"):
-            return start
-    return None
 
 
 def module_files(words: list[str]) -> list[str]:

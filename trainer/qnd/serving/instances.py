@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qnd_api.progress import as_text
+from qnd_api.metrics import as_text
 
 # NumPy walks no deeper.
 _MAX_DIMENSIONS = 32

@@ -12,7 +12,7 @@ from qnd.process import logs
 from qnd.process.errors import UserError
 from qnd.storage.checkpoints import Checkpoints
 from qnd.storage.records import RecordFile
-from qnd_api.progress import natural_mode
+from qnd_api.metrics import natural_mode
 
 _SCORES = RecordFile("early_stopping.json", format=None)
 _RUN = RecordFile("early_stopping_run.json")

@@ -11,7 +11,7 @@ from qnd.contracts.config import StoppingRule
 from qnd.process.errors import UsageError
 from qnd.storage import eval_history
 from qnd.storage.checkpoints import Checkpoints
-from qnd_api.progress import MAX_METRICS, natural_mode
+from qnd_api.metrics import MAX_METRICS, natural_mode
 
 
 class EarlyStopping:
