@@ -51,6 +51,11 @@ class Cell:
     def python(self) -> str:
         return _as_python(self.text)
 
+    @property
+    def tree(self) -> ast.Module:
+        """With the cell's own line numbers. Empty if it is no Python."""
+        return ast.increment_lineno(_tree(self.text), self.lines_before(self.text))
+
     def lines_before(self, part: str) -> int:
         """IPython drops the lines before a cell's code, or before a cell magic's body."""
         return self.text[: max(0, self.text.find(part.strip()))].count("\n")
@@ -117,13 +122,12 @@ def without_outputs(path: Path) -> bytes:
 
 def _refuse_hosted_imports(cell: Cell) -> None:
     """Now, and not after the training. An import in a `try` or an `if` may never fail."""
-    for node in _tree(cell.text).body:
+    for node in cell.tree.body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
                 if advice := hosted_advice(package + alias.name):
-                    line = cell.lines_before(cell.text) + node.lineno
-                    raise Error(f"{cell}, line {line}: {advice}")
+                    raise Error(f"{cell}, line {node.lineno}: {advice}")
 
 
 def hosted_advice(module: str) -> str | None:

@@ -33,6 +33,18 @@ _job_options = together(
         help="Keep the other tasks' pods after a fault. On by default where the image allows it.",
     ),
     count_option("--gpus", help="GPUs for the master and each worker."),
+    click.option(
+        "--gpu-type", metavar="TYPE", help="Use GPUs of this type, such as a100. Implies --gpus 1."
+    ),
+    list_option(
+        "--node-selector", metavar="LABEL=VALUE", help="Run only on nodes that have this label."
+    ),
+    click.option(
+        "--time-limit", metavar="TIME", help="Save and fail after this long, such as 90m or 2d."
+    ),
+    click.option(
+        "--output-size", metavar="QUANTITY", help="The size of the output's claim. By default 10Gi."
+    ),
     click.option("--cpu", metavar="QUANTITY", help="CPU request of each task, such as 2 or 500m."),
     click.option(
         "--memory", metavar="QUANTITY", help="Memory request and limit of each task, such as 4Gi."
@@ -51,7 +63,10 @@ _job_options = together(
     click.option(
         "--requirements",
         type=FILE,
-        help="Install the packages of a requirements file or a pyproject.toml.",
+        help="Install the packages of this file or pyproject.toml. By default requirements.txt.",
+    ),
+    click.option(
+        "--no-requirements", is_flag=True, help="Leave out requirements.txt and pyproject.toml."
     ),
     click.option("--template", type=FILE, help="A pod template, or a TFQndJob to start from."),
     list_option("--sweep", metavar="FLAG=A,B,C", help="Start a job for each value of the flag."),

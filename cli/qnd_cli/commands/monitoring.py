@@ -1,6 +1,5 @@
 """Verbs that look at jobs."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -17,16 +16,7 @@ from qnd_cli.commands.options import (
     output_option,
     sweep_option,
 )
-
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
-
-
-def _duration(text: str) -> float:
-    if not re.fullmatch(r"(\d+(\.\d+)?[smh])*(\d+(\.\d+)?)?", text) or not text:
-        raise ValueError(f"{text!r} is not a time such as 90s, 10m or 1h30m")
-    return sum(
-        float(number) * _UNITS[unit] for number, unit in re.findall(r"([\d.]+)([smh]?)", text)
-    )
+from qnd_client.durations import parse_duration
 
 
 @click.command("list")
@@ -91,7 +81,10 @@ def logs(job: str, follow: bool, roles: tuple[str, ...], tail: int | None) -> No
 @click.command()
 @jobs_or_sweep
 @click.option(
-    "--timeout", type=_duration, metavar="TIME", help="Exit 3 after this long, such as 90s or 2h."
+    "--timeout",
+    type=parse_duration,
+    metavar="TIME",
+    help="Exit 3 after this long, such as 90s or 2h.",
 )
 @cluster_options
 def wait(jobs: tuple[str, ...], sweep: str | None, timeout: float | None) -> None:

@@ -1,13 +1,15 @@
-"""Notices, from its source, a script that would make nothing of the flags that it gets.
+"""Reads from a program's source what it imports, and whether it knows of the flags that it gets.
 
 Only a hint can come of that: an installed package may import qnd on the script's behalf.
 """
 
 import ast
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from qnd_api import notebooks
 from qnd_api.launch import gets_flags, leader_container
 from qnd_api.spec import JobSpec
 
@@ -38,16 +40,42 @@ def imports_qnd(folder: Path, script: Path) -> bool:
 
 def imported_names(script: Path) -> set[str]:
     """The top-level names that it imports, itself or through the modules beside it."""
-    modules = _modules(script, [script.parent]) if script.suffix == ".py" else ()
-    imports = (each for _, tree in modules if tree for each in _imports(tree))
+    modules = _modules([script], [script.parent]) if script.suffix == ".py" else ()
+    imports = (each for *_, tree in modules if tree for each in _imports(tree))
     return {parts[0] for level, parts in imports if not level}
+
+
+def sources(folder: Path, script: Path) -> Iterator[tuple[str, ast.Module]]:
+    """A program's own code and that of the modules which it is sure to import, each by its name."""
+    roots = _roots(folder, script)
+    own: list[tuple[str, ast.Module]] = []
+    if notebooks.is_notebook(script):
+        cells = notebooks.read_cells(folder / script)
+        own = [(str(cell), cell.tree) for cell in cells if not cell.may_raise]
+    starts = [folder / script] if script.suffix == ".py" else []
+    for _, tree in own:
+        names = (parts for node in sure_imports(tree) for _, parts in _imports(node))
+        starts += (file for parts in names for root in roots for file in _files_of(root, parts))
+    yield from own
+    for path, _, module in _modules(starts, roots, only_sure=True):
+        if module:
+            yield os.path.relpath(path.resolve(), folder.resolve()), module
+
+
+def sure_imports(tree: ast.Module) -> Iterator[ast.Import | ast.ImportFrom]:
+    """Any in a `try`, a `with`, an `if` or a function may be optional, or never be reached."""
+    for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield node
+
+
+def _roots(folder: Path, script: Path) -> list[Path]:
+    return [(folder / script).parent, folder, folder / "src"]
 
 
 def _knows_its_job(folder: Path, script: Path, words: tuple[bytes, ...]) -> bool | None:
     """Whether it, or a module of the project that it imports, has qnd or one of the words."""
-    for source, tree in _modules(
-        folder / script, [(folder / script).parent, folder, folder / "src"]
-    ):
+    for _, source, tree in _modules([folder / script], _roots(folder, script)):
         if tree is None:
             return None  # Running it will say more than a guess.
         has_qnd = any(not level and parts[0] == "qnd" for level, parts in _imports(tree))
@@ -56,9 +84,12 @@ def _knows_its_job(folder: Path, script: Path, words: tuple[bytes, ...]) -> bool
     return False
 
 
-def _modules(script: Path, roots: list[Path]) -> Iterator[tuple[bytes, ast.AST | None]]:
-    """It, and those under the roots that it imports. None for one that cannot be parsed."""
-    pending, seen = [script], {script}
+def _modules(
+    scripts: list[Path], roots: list[Path], *, only_sure: bool = False
+) -> Iterator[tuple[Path, bytes, ast.Module | None]]:
+    """They, and those under the roots that they import. None for one that cannot be parsed."""
+    pending = list(dict.fromkeys(scripts))
+    seen = {path.resolve() for path in scripts}
     while pending:
         path = pending.pop()
         try:
@@ -66,14 +97,15 @@ def _modules(script: Path, roots: list[Path]) -> Iterator[tuple[bytes, ast.AST |
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source)
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-            yield b"", None
+            yield path, b"", None
             continue
-        yield source, tree
-        for level, parts in _imports(tree):
+        yield path, source, tree
+        nodes: Iterable[ast.AST] = sure_imports(tree) if only_sure else [tree]
+        for level, parts in (each for node in nodes for each in _imports(node)):
             bases = [path.parent.joinpath(*[".."] * (level - 1))] if level else roots
             found = {file for base in bases for file in _files_of(base, parts)} - seen
             seen |= found
-            pending += found
+            pending += sorted(found)
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[int, list[str]]]:

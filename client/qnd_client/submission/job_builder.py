@@ -7,7 +7,6 @@ import itertools
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from qnd_client.submission import (
     code_archive,
     fit_jobs,
     overrides,
+    packages,
     projects,
     replacement,
     sweeps,
@@ -44,6 +44,8 @@ class Submission:
     jobs: list[TFQndJob]
     # For each, the spec that the script or the manifest gave before any option.
     written: list[Json]
+    # For each, its own file in the folder, if any code is shipped.
+    scripts: list[Path | None]
     # The code to ship, if any, and the files in it that no ignore rule may leave out.
     folder: Path | None
     needed_files: list[Path]
@@ -129,8 +131,8 @@ def build(
         Path(request.template) if request.template else None
     )
     source = _read(request)
-    pip, needed, warnings = _packages(request, source)
-    jobs, written, notes = [], [], []
+    wanted = packages.find(request, source.folder, source.project)
+    jobs, written, scripts, notes, warnings = [], [], [], [], [*wanted.warnings]
     for own, script in itertools.zip_longest(source.manifests, source.scripts):
         if source.folder and notebooks.is_notebook(script):
             installs, left_out = notebooks.requirements(
@@ -139,6 +141,8 @@ def build(
             listed = [*merge(template, own)["spec"].get("pip", ()), *installs]
             own = merge(own, {"spec": {"pip": listed or None}})
             warnings += left_out
+        listed = merge(template, own)["spec"].get("pip", [])
+        own = packages.as_written(own, listed, wanted)
         named = merge(own, {"metadata": {"name": request.name}} if request.name else {})
         manifest = merge(template, named)
         spec, args = manifest["spec"], list(map(escape, request.args))
@@ -153,7 +157,7 @@ def build(
         spec = overrides.apply(
             fit_jobs.with_fit(spec) if request.fit else spec, request, pod_template
         )
-        spec |= {"pip": [*manifest["spec"].get("pip", ()), *pip]} if pip else {}
+        spec = packages.with_options(spec, listed, wanted, request)
         spec = overrides.extended(spec, model(request.model) if request.model else {})
         for variant in sweeps.variants(
             manifest | {"spec": spec}, request.sweep, request.max_parallel
@@ -168,6 +172,7 @@ def build(
                 job.spec.code = Code(config_map_name=_code_name(job.metadata.name))
             jobs.append(job)
             written.append(own["spec"])
+            scripts.append(script)
         if old:
             notes.append(_describe_kept(jobs[-1], manifest["metadata"]["name"], args))
         if source.folder and (hint := fit_hint(jobs[-1].spec, source.folder, script)):
@@ -176,10 +181,11 @@ def build(
     return Submission(
         jobs=jobs,
         written=written,
+        scripts=scripts,
         folder=source.folder,
-        needed_files=[*source.scripts, *needed],
+        needed_files=[*source.scripts, *wanted.files],
         warnings=list(dict.fromkeys(warnings)),
-        notes=notes,
+        notes=[*wanted.notes, *notes],
         is_sweep=bool(request.sweep),
         may_restart_in_place=bool(
             project and not notes and _suits_a_supervisor(jobs[0].spec, project)
@@ -215,23 +221,6 @@ def _read(request: JobRequest) -> _JobSource:
     return _JobSource(
         manifests=[manifest], scripts=[project.script], folder=project.folder, project=project
     )
-
-
-def _packages(request: JobRequest, source: _JobSource) -> tuple[list[str], list[Path], list[str]]:
-    """Arguments for pip, the files that they need, and warnings."""
-    if request.requirements:
-        return *projects.pip_arguments(Path(request.requirements), source.folder), []
-    project = source.project
-    if not project or request.image or not (path := project.folder / projects.PYPROJECT).is_file():
-        return [], [], []
-    if project.is_whole:
-        return projects.dependencies(path), [], []
-    # Such a script has always been run without them.
-    with suppress(Error):
-        if projects.dependencies(path):
-            hint = f"the dependencies in {path.name} come only with --requirements {path.name}"
-            return [], [], [hint]
-    return [], [], []
 
 
 def _earlier(metadata: Json, request: JobRequest, earlier: Earlier) -> Json | None:

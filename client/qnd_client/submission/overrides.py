@@ -1,19 +1,27 @@
 """Lays the options over a job's spec."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from qnd_api import names, stores
 from qnd_api.errors import Error
-from qnd_api.launch import escape
+from qnd_api.launch import escape, gpu_counts
 from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.quantities import parse_quantity
+from qnd_api.spec import MAX_SECONDS, JobSpec
 from qnd_api.supervision import is_python
+from qnd_client.durations import parse_duration
 from qnd_client.manifests.documents import read_documents
 from qnd_client.manifests.jobs import is_job
+from qnd_client.submission import node_choice
 from qnd_client.submission.request import JobRequest
 
 
@@ -62,6 +70,13 @@ def apply(spec: Json, request: JobRequest, pod_template: Json) -> Json:
         spec = spec | {"output": {"url": _without_keys("--output", request.output)}}
     if pod_template:
         spec = merge(spec, {"template": pod_template})
+    spec = node_choice.with_selectors(spec, request.node_selector)
+    if request.gpu_type is not None:
+        spec = node_choice.with_gpu_type(_with_a_gpu(spec, request), request.gpu_type)
+    if request.time_limit is not None:
+        spec = merge(spec, {"runPolicy": {"activeDeadlineSeconds": _seconds(request.time_limit)}})
+    if request.output_size is not None:
+        spec = _with_output_size(spec, request.output_size)
     if request.env:
         spec = merge(
             spec, {"env": list({v["name"]: v for v in map(_variable, request.env)}.values())}
@@ -82,13 +97,44 @@ def extended(spec: Json, more: Json) -> Json:
     return spec | {field: joined(spec.get(field, ()), new) for field, new in more.items() if new}
 
 
+def _with_a_gpu(spec: Json, request: JobRequest) -> Json:
+    """Who names a type wants a GPU of it."""
+    if request.gpus == 0:
+        raise Error("--gpu-type needs a GPU: drop it, or --gpus 0")
+    with suppress(ValidationError):  # The whole job is checked later.
+        if not any(gpu_counts(JobSpec.model_validate(spec)).values()):
+            return merge(spec, {"master": {"gpus": 1}, "worker": {"gpus": 1}})
+    return spec
+
+
+def _seconds(limit: str | timedelta) -> int:
+    if isinstance(limit, timedelta):
+        seconds = limit.total_seconds()
+    elif limit[-1:].isdigit():  # To Slurm that is minutes, and to Kubernetes seconds.
+        raise Error(f"--time-limit {limit}: give each number a unit, as in 90m, 1h30m or 2d")
+    else:
+        try:
+            seconds = parse_duration(limit)
+        except ValueError as error:
+            raise Error(f"--time-limit: {error}") from None
+    if not 0 < seconds <= MAX_SECONDS:
+        raise Error(f"--time-limit {limit}: give a time between a second and 68 years")
+    return math.ceil(seconds)
+
+
+def _with_output_size(spec: Json, size: str) -> Json:
+    if any(spec.get("output", {}).get(field) for field in ("url", "claimName", "ephemeral")):
+        raise Error("--output-size is for a new claim, and the output goes elsewhere")
+    return merge(spec, {"output": {"storage": _quantity("--output-size", size)}})
+
+
 def _quantity(option: str, text: str) -> str:
     try:
         amount = parse_quantity(text)
     except ValueError as error:
         raise Error(f"{option}: {error}") from None
-    if option == "--memory" and amount < 1024 * 1024:
-        raise Error(f"--memory {text} is {amount:f} bytes: write a size such as 512Mi or 4Gi")
+    if option != "--cpu" and amount < 1024 * 1024:
+        raise Error(f"{option} {text} is {amount:f} bytes: write a size such as 512Mi or 4Gi")
     return text
 
 

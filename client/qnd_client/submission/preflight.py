@@ -3,7 +3,10 @@
 A check for which the user has no permission is passed over.
 """
 
-from collections.abc import Iterator
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from qnd_api import names, stores, variables
 from qnd_api.errors import Error
@@ -16,15 +19,20 @@ from qnd_api.launch import (
     gpu_counts,
     gpus_by_resource,
     leader_container,
+    user_template,
     uses_trainer,
 )
 from qnd_api.model import Json
 from qnd_api.quantities import parse_quantity
 from qnd_api.spec import JobSpec
+from qnd_api.tasks import Role
 from qnd_client.cluster.api import Api
 from qnd_client.cluster.installation import Installation
 from qnd_client.cluster.storage_classes import default_class
+from qnd_client.submission import import_analysis, local_paths, missing_imports
+from qnd_client.submission.job_builder import Submission
 
+_OUR_IMAGE = re.compile(r"(^|/)qnd-trainer(-gpu)?([:@]|$)")
 _LIMITS = ("train_steps", "num_epochs", "early_stopping_patience")
 _OVERRIDE = "; --skip-checks submits anyway"
 
@@ -61,7 +69,42 @@ def keys_in_manifest(spec: JobSpec) -> Iterator[str]:
         yield text
 
 
-def check(api: Api, job: TFQndJob, installation: Installation | None) -> Iterator[str]:
+def check_program(submission: Submission, installation: Installation | None) -> Iterator[str]:
+    """Only warnings: no reading of a program's source can be sure that it would fail."""
+    folder = submission.folder
+    sources: dict[Path | None, list[tuple[str, ast.Module]]] = {}
+    for job, script in zip(submission.jobs, submission.scripts, strict=True):
+        # The jobs of a sweep share their code.
+        if is_new := script not in sources:
+            sources[script] = (
+                list(import_analysis.sources(folder, script)) if folder and script else []
+            )
+        yield from local_paths.find(job.spec, sources[script], folder)
+        if is_new and folder and _has_known_modules(job.spec, installation):
+            yield from missing_imports.find(sources[script], folder, job.spec.pip)
+
+
+def _has_known_modules(spec: JobSpec, installation: Installation | None) -> bool:
+    """Whether it runs on qnd's own image, and looks for modules nowhere else."""
+    flag = "trainer-gpu-image" if any(gpu_counts(spec).values()) else "trainer-image"
+    images = installation.setting(flag) if installation else []
+    leader = leader_container(spec)
+    paths = [v.get("value", "/") for v in leader.get("env", ()) if v.get("name") == "PYTHONPATH"]
+    has_others = "image" in leader or any(re.search("(^|:)/", each) for each in paths)
+    return not has_others and all(_OUR_IMAGE.search(image) for image in images)
+
+
+def nodes_if_needed(api: Api, jobs: Sequence[TFQndJob]) -> list[Json] | None:
+    """A large cluster's list is long, and most jobs can run on any node."""
+    pods = (user_template(job.spec, role)["spec"] for job in jobs for role in Role)
+    has_gpus = any(any(gpu_counts(job.spec).values()) for job in jobs)
+    is_needed = has_gpus or any("nodeSelector" in pod for pod in pods)
+    return api.items_if_allowed(NODES) if is_needed else None
+
+
+def check(
+    api: Api, job: TFQndJob, installation: Installation | None, nodes: list[Json] | None
+) -> Iterator[str]:
     """Raises for what would keep the job Pending, and yields warnings."""
     spec = job.spec
     if installation is not None and (trouble := installation.trouble_in(api.namespace)):
@@ -74,7 +117,7 @@ def check(api: Api, job: TFQndJob, installation: Installation | None) -> Iterato
             )
         if claim and name in spec.data_claims:
             yield from _check_sharing(claim, len(spec.tasks))
-    if any(gpu_counts(spec).values()) and (nodes := api.items_if_allowed(NODES)) is not None:
+    if nodes is not None:
         yield from lacking_gpus(spec, nodes, installation.gpu_resource if installation else None)
     if spec.output.makes_claim and not api.output_claim(job.metadata.name):
         _check_storage_class(api, spec.output.storage_class_name)

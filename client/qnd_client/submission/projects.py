@@ -1,10 +1,8 @@
-"""Finds the folder that a program needs, how to start it there, and its packages."""
+"""Finds the folder that a program needs, and how to start it there."""
 
 import itertools
 import os
-import re
 import sys
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from qnd_api import fit, notebooks
 from qnd_api.errors import Error
 from qnd_api.launch import escape
 from qnd_api.model import Json
-from qnd_client.files import read_text
 from qnd_client.submission import import_analysis
 
 # A notebook has no other way to run than under --fit.
@@ -20,8 +17,6 @@ INTERPRETERS = {".py": ["python"], ".sh": ["sh"], notebooks.SUFFIX: ["python", "
 PYPROJECT = "pyproject.toml"
 _MARKS = (PYPROJECT, "setup.py", "setup.cfg", ".git")
 _LAYOUTS = (".", "src")
-# The image has these in builds of its own, beside which pip would put a second.
-_PROVIDED = re.compile(r"(tfqnd|tensorflow([-_](cpu|gpu|macos|metal))?)(?![\w.-])", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,25 +97,3 @@ def _folders_above(folder: Path) -> list[Path]:
 
 def _holds(folder: Path, name: str) -> bool:
     return (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py"))
-
-
-def pip_arguments(path: Path, folder: Path | None) -> tuple[list[str], list[Path]]:
-    """For a requirements file or a pyproject.toml. Also the files that must be shipped for it."""
-    if not path.is_file():
-        raise Error(f"cannot read --requirements {path}: no such file")
-    if path.suffix == ".toml":
-        return dependencies(path), []
-    if folder is None or not path.resolve().is_relative_to(folder.resolve()):
-        raise Error(f"--requirements {path} is not shipped: put it in the script's folder")
-    inside = path.resolve().relative_to(folder.resolve())
-    return ["-r", inside.as_posix()], [inside]
-
-
-def dependencies(path: Path) -> list[str]:
-    try:
-        listed = tomllib.loads(read_text(path)).get("project", {}).get("dependencies", [])
-        return [each for each in listed if not _PROVIDED.match(each.strip())]
-    except tomllib.TOMLDecodeError as error:
-        raise Error(f"{path} is not valid TOML: {error}") from None
-    except (AttributeError, TypeError):
-        raise Error(f"{path}: project.dependencies must be a list of texts") from None

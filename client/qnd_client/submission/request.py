@@ -1,6 +1,7 @@
 """What a user asks for, in the words of the command's options."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +41,9 @@ class JobRequest:
     min_workers: Count | None = None
     restart_in_place: bool | None = None
     gpus: Count | None = None
+    gpu_type: str | None = None
+    node_selector: Words = ()
+    time_limit: str | timedelta | None = None
     cpu: str | None = None
     memory: str | None = None
     image: str | None = None
@@ -47,8 +51,10 @@ class JobRequest:
     env_from_secret: Words = ()
     data: Words = ()
     output: str | None = None
+    output_size: str | None = None
     model: str | None = None
     requirements: str | Path | None = None
+    no_requirements: bool = False
     template: str | Path | None = None
     sweep: Words = ()
     max_parallel: Annotated[int, Field(ge=1)] | None = None

@@ -12,6 +12,7 @@ from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import CONFIG_MAPS, JOBS
 from qnd_api.launch import origin_of
 from qnd_api.model import Json
+from qnd_api.spec import JobSpec
 from qnd_client import console, store_credentials
 from qnd_client.cluster import waiting
 from qnd_client.cluster.api import Api
@@ -21,6 +22,7 @@ from qnd_client.submission import (
     code_archive,
     job_builder,
     model_source,
+    node_choice,
     output_deletion,
     preflight,
     provenance,
@@ -38,6 +40,8 @@ def manifests(request: ClusterRequest) -> list[Json]:
         submission, archive = _prepare(request, _login(request) if request.replace else None, stack)
     if submission.stored_code:
         console.warn("code above 1 MB is uploaded only by a real submit, so it is not there yet")
+    if not request.skip_checks:
+        console.warn(*dict.fromkeys(preflight.check_program(submission, None)))
     console.warn(*submission.warnings)
     return submission.manifests(archive, request.namespace)
 
@@ -118,16 +122,24 @@ def _check(
     installation = find_installation(api)
     if installation and installation.has_supervisors:
         submission.restart_in_place_by_default()
-    if not request.skip_checks:
-        found = (
-            text for job in submission.jobs for text in preflight.check(api, job, installation)
+    nodes = preflight.nodes_if_needed(api, submission.jobs)
+    for job in submission.jobs if nodes and request.gpu_type else ():
+        spec = node_choice.with_gpu_type(
+            manifest_of(job)["spec"], request.gpu_type or "", nodes or ()
         )
+        job.spec = JobSpec.model_validate(spec)
+    if not request.skip_checks:
+        found = list(preflight.check_program(submission, installation))
+        for job in submission.jobs:
+            found += preflight.check(api, job, installation, nodes)
+            if nodes is not None:
+                found += node_choice.lacking_nodes(job.spec, request.gpu_type, nodes)
         console.warn(*dict.fromkeys(found))
     for job in submission.jobs:
         try:
             api.create(JOBS, manifest_of(job), dryRun="All")
         except ApiError as error:
-            if error.code != 409:  # The name is looked at last.
+            if not error.is_about_a_taken_name:  # The name is looked at last.
                 raise
         if archive:
             _old_code(api, code_map(job, archive))
