@@ -17,6 +17,7 @@ from qnd_api.model import Json
 from qnd_api.quantities import parse_quantity
 from qnd_api.spec import JobSpec
 from qnd_api.tasks import Role, TaskId
+from qnd_api.usage import MeterSettings
 
 
 def escape(text: str) -> str:
@@ -129,6 +130,8 @@ class Launcher:
             variables.OUTPUT_DIR: self._output_dir,
             variables.IS_LEADER: str(int(task == spec.leader)),
         }
+        if uses_trainer(spec, container):
+            found[variables.METER] = self._meter_settings(container, task).encode()
         if task == spec.leader:
             found[variables.ORIGIN] = json.dumps(_origin(job, container))
         if job.metadata.annotations.get(names.RESUME_ANNOTATION) == "true":
@@ -154,6 +157,18 @@ class Launcher:
         if runs_fit(container) and (cores := _cores(container)):
             found |= dict.fromkeys(_THREAD_VARIABLES, str(cores))
         return found
+
+    def _meter_settings(self, container: Json, task: TaskId) -> MeterSettings:
+        spec, resources = self._job.spec, container.get("resources", {})
+        # A limit alone is also the request.
+        requests = resources.get("limits", {}) | resources.get("requests", {})
+        return MeterSettings(
+            task=task.name,
+            tasks=len(spec.tasks),
+            leader=self._hosts[spec.leader.role.value][0] if len(spec.tasks) > 1 else None,
+            cpu_requested=float(parse_quantity(requests.get("cpu", 0))),
+            memory_requested=int(parse_quantity(requests.get("memory", 0))),
+        )
 
 
 def sweep_of(job: TFQndJob) -> str | None:

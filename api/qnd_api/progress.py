@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qnd_api.metrics import MetricsSource, as_metrics, as_number
+from qnd_api.usage import UsageLine
 
 MAX_STEP = 2**63 - 1
 
@@ -85,9 +86,14 @@ class RoundLine:
         return "qnd: " + " ".join(f"{k}={v}" for k, v in vars(self).items() if v is not None)
 
 
-Line = ProgressLine | EvaluationLine | RoundLine
+Line = ProgressLine | EvaluationLine | RoundLine | UsageLine
 # The field of a `TaskState` that holds the last line of each kind.
-FIELDS = {ProgressLine: "progress", EvaluationLine: "evaluation", RoundLine: "round"}
+FIELDS = {
+    ProgressLine: "progress",
+    EvaluationLine: "evaluation",
+    RoundLine: "round",
+    UsageLine: "usage",
+}
 
 
 def attempt_tag(attempt_id: str) -> str:
@@ -118,7 +124,7 @@ def parse_line(line: str) -> Line | None:
         )
     match = _LINE.search(line)
     if match is None:
-        return None
+        return UsageLine.parse(line)
     pairs: dict[str, str] = {}
     for name, equals, value in (pair.partition("=") for pair in match["pairs"].split()):
         # The first of a name wins, so that a metric named "step" cannot replace the step.

@@ -17,3 +17,8 @@ def parse_quantity(quantity: str | float) -> Decimal:
         raise ValueError(f"{quantity!r} is not a quantity such as 2, 500m or 4Gi")
     number, suffix = match[1], match[2] or ""
     return Decimal(number) * _FACTORS[suffix] if suffix in _FACTORS else Decimal(number + suffix)
+
+
+def format_size(size: int) -> str:
+    """Bytes as a quantity that is easy to read, and so is rounded."""
+    return f"{size / 2**20:.0f}Mi" if size < 2**30 else f"{round(size / 2**30, 1):g}Gi"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from qnd_api import records
 from qnd_api.metrics import MetricsSource, as_metrics, as_number, as_text, for_json
 from qnd_api.progress import as_step
+from qnd_api.usage import UsageLine
 
 # The kubelet cuts a termination message at this size.
 MAX_BYTES = 4096
@@ -27,6 +28,7 @@ class Result:
     metrics_step: int | None = None
     # With one, even no metrics are the result, in place of an earlier model's.
     metrics_source: MetricsSource | None = None
+    usage: UsageLine | None = None
     error: str | None = None
 
     def encode(self) -> str:
@@ -36,6 +38,7 @@ class Result:
         loss = None if self.loss is None else for_json(float(self.loss))
         while True:
             fields = vars(self) | {"loss": loss, "metrics": metrics, "error": error}
+            fields["usage"] = self.usage and str(self.usage)
             if source := self.metrics_source:
                 reported = [name for name in source.reported or () if name in metrics]
                 own = MetricsSource.of_json(vars(source) | {"reported": reported})
@@ -53,12 +56,13 @@ class Result:
         """Read a termination message. Of plain text, such as a log, the last line is the error."""
         if (fields := records.parse(text)) is None:
             return cls(error=_as_error(text.strip().rpartition("\n")[2]))
-        metrics, error = fields.get("metrics"), fields.get("error")
+        metrics, usage, error = map(fields.get, ("metrics", "usage", "error"))
         return cls(
             **{name: as_step(fields.get(name)) for name in _COUNTS},
             loss=as_number(fields.get("loss")),
             metrics=as_metrics(metrics) if isinstance(metrics, dict) else {},
             metrics_source=MetricsSource.of_json(fields.get("metrics_source")),
+            usage=UsageLine.parse(usage) if isinstance(usage, str) else None,
             error=_as_error(error if isinstance(error, str) else text) if error else None,
         )
 

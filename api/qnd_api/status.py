@@ -64,6 +64,29 @@ class Progress(StatusModel):
     """Set if fewer workers would do: so many tasks would train as fast."""
 
 
+class RoleUsage(StatusModel):
+    """What one task of a role uses: means since the first step, and peaks over the whole job."""
+
+    cpu: float
+    """The cores that it keeps busy."""
+    cpu_requested: float | None = None
+    """The cores that it requests."""
+    peak_memory: int
+    """The most bytes that any task of the role has held."""
+    memory_requested: int | None = None
+    """The bytes that it requests."""
+    gpu: float | None = None
+    """The share of the time that its GPUs work, from 0 to 1."""
+    gpus_requested: int | None = None
+    """The GPUs that it requests."""
+    peak_gpu_memory: int | None = None
+    """The most bytes that were taken on any one GPU."""
+    input: float | None = None
+    """The share of the time that it waits for its input."""
+    exchange: float | None = None
+    """The share of the time that it waits for the other tasks."""
+
+
 class Failure(StatusModel):
     pod: str
     """The pod that was blamed."""
@@ -222,6 +245,10 @@ class JobStatus(StatusModel):
     """The step that the metrics describe."""
     metrics_source: MetricsSource | None = None
     trial: Trial | None = None
+    usage: dict[str, RoleUsage] | None = None
+    """By role, what a task uses beside what it requests."""
+    advice: str | None = None
+    """What would make the job faster, cheaper or safer, where its figures are clear."""
     last_failure: Failure | None = None
     """The latest failure, which is kept after its pod is gone."""
     requirements: list[str] | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from qnd_api.progress import EvaluationLine, ProgressLine, RoundLine
 from qnd_api.result import Result
 from qnd_api.status import Lack
+from qnd_api.usage import UsageLine
 
 
 class Role(StrEnum):
@@ -73,6 +74,7 @@ class TaskState:
     progress: ProgressLine | None = None
     evaluation: EvaluationLine | None = None
     round: RoundLine | None = None
+    usage: UsageLine | None = None
     result: Result = field(default_factory=Result)
 
     @property

@@ -23,6 +23,8 @@ TRAINERS = "QND_TRAINERS"
 SEVERAL_TRAINERS = "QND_SEVERAL_TRAINERS"
 # For the leader: JSON of what the job knows of its origin.
 ORIGIN = "QND_ORIGIN"
+# JSON of what a task needs to report its usage: its name, its requests and the leader's address.
+METER = "QND_METER"
 # A file with JSON of the packages that `spec.pip` has installed.
 REQUIREMENTS = "QND_REQUIREMENTS"
 # The output of the job whose model this one uses.

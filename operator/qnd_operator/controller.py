@@ -48,10 +48,11 @@ class Controller:
         return any(store.silent_seconds() > DEAF_SECONDS for store in stores)
 
     def update_gauges(self) -> None:
-        jobs = (self.cache.job(key) or {} for key in self.cache.jobs.job_keys())
+        jobs = [self.cache.job(key) or {} for key in self.cache.jobs.job_keys()]
         phases = Counter(job.get("status", {}).get("phase", Phase.PENDING) for job in jobs)
         for phase in Phase:
             metrics.JOBS.labels(phase).set(phases[phase])
+        metrics.show_usage(jobs)
         metrics.QUEUE_DEPTH.set(len(self._queue))
 
     async def run(self) -> None:

@@ -1,6 +1,11 @@
 """The operator's Prometheus metrics."""
 
+from collections.abc import Iterable
+
 from prometheus_client import Counter, Gauge, Histogram
+
+from qnd_api.model import Json
+from qnd_api.status import Phase
 
 ACTIVE = Gauge("qnd_active", "1 in the replica that may act, and 0 in a standby.")
 JOBS = Gauge("qnd_jobs", "Jobs by phase.", ["phase"])
@@ -12,3 +17,33 @@ API_REQUESTS = Counter("qnd_api_requests", "Requests to the API server, but watc
 API_ERRORS = Counter(
     "qnd_api_errors", "Failed requests by HTTP status, 0 for none. Not 404 and 409.", ["code"]
 )
+
+# By the field of `status.usage`. Prometheus keeps the label `job` for itself.
+_USAGE = {
+    field: Gauge(f"qnd_usage_{name}", f"For each task: {text}.", ["namespace", "tfqndjob", "role"])
+    for field, name, text in (
+        ("cpu", "cpu_cores", "the cores that it keeps busy"),
+        ("cpuRequested", "cpu_requested_cores", "the cores that it requests"),
+        ("peakMemory", "peak_memory_bytes", "the most memory that it has held"),
+        ("memoryRequested", "memory_requested_bytes", "the memory that it requests"),
+        ("gpu", "gpu_ratio", "the share of the time that its GPUs work"),
+        ("gpusRequested", "gpus_requested", "the GPUs that it requests"),
+        ("peakGpuMemory", "peak_gpu_memory_bytes", "the most memory taken on one GPU"),
+        ("input", "input_ratio", "the share of the time that it waits for input"),
+        ("exchange", "exchange_ratio", "the share of the time that it waits for other tasks"),
+    )
+}
+
+
+def show_usage(jobs: Iterable[Json]) -> None:
+    """Only of running jobs, or the series would pile up."""
+    for gauge in _USAGE.values():
+        gauge.clear()
+    for job in jobs:
+        status = job.get("status", {})
+        for role, used in (
+            status.get("usage", {}).items() if status.get("phase") == Phase.RUNNING else ()
+        ):
+            labels = job["metadata"]["namespace"], job["metadata"]["name"], role
+            for field in used.keys() & _USAGE.keys():
+                _USAGE[field].labels(*labels).set(used[field])

@@ -1,15 +1,17 @@
 import asyncio
+import json
 
 import pytest
+from prometheus_client import REGISTRY
 
-from qnd_api.kube.resources import EVENTS, NODES, PODS
-from qnd_operator import poller
+from qnd_api.kube.resources import EVENTS, JOBS, NODES, PODS
+from qnd_operator import metrics, poller
 
 LONG = "x" * 2**20 + "\n"
 STEP = "qnd: step=7 loss=0.5\n"
 
 
-def inspect(lab):
+def inspect(lab, name="job"):
     """One round."""
 
     async def scenario():
@@ -22,7 +24,7 @@ def inspect(lab):
 
     lab.run(scenario())
     lab.settle()
-    return lab.status()
+    return lab.status(name)
 
 
 @pytest.fixture
@@ -79,3 +81,41 @@ def test_a_pod_that_does_not_start_is_explained_until_it_does(job):
     job.settle(100)
     assert (job.status()["reason"], job.status()["restarts"]) == ("Training", 0)
     assert PODS.path("lab", "job-master-0") in job.api.objects
+
+
+def usage_line(seconds, memory=900):
+    worker = f"worker cpu=1.90/0.1 memory={memory}Mi/256Mi input=2%"
+    return f"qnd: usage over {seconds} s: master cpu=0.{seconds} memory=500Mi, {worker}\n"
+
+
+def test_usage_reaches_the_status_and_the_metrics_and_costs_no_write(lab, monkeypatch):
+    monkeypatch.setattr(poller, "REQUESTS_PER_SECOND", float("inf"))
+
+    def writes_for(name, usage):
+        lab.submit(name, worker={"replicas": 1})
+        lab.settle()
+        lab.api.writes.clear()
+        # Usage changes at each poll, and the step at every fourth.
+        for poll in range(10, 42):
+            lab.api.logs[f"{name}-master-0"] = f"{usage(poll)}qnd: step={poll // 4}\n"
+            inspect(lab, name)
+        return len(lab.api.writes)
+
+    assert writes_for("plain", lambda _: "") == writes_for("job", usage_line) == 9
+
+    status = lab.status()
+    assert status["usage"]["master"] == {"cpu": 0.4, "peakMemory": 500 << 20}
+    assert status["advice"] == "the worker uses 1.9 cores and requests 0.1: give --cpu 2"
+    metrics.show_usage(lab.api.under(JOBS.path("lab")))
+    labels = {"namespace": "lab", "tfqndjob": "job", "role": "worker"}
+    names = ("cpu_cores", "cpu_requested_cores", "peak_memory_bytes", "input_ratio", "gpu_ratio")
+    shown = [REGISTRY.get_sample_value(f"qnd_usage_{name}", labels) for name in names]
+    assert shown == [1.9, 0.1, 900 << 20, 0.02, None]
+
+    lab.exit("job-master-0", 0, json.dumps({"step": 11, "usage": usage_line(5, memory=300)}))
+    lab.settle()
+    status = lab.status()
+    assert status["usage"]["master"]["cpu"] == 0.5
+    assert (status["usage"]["worker"]["peakMemory"], status.get("advice")) == (900 << 20, None)
+    metrics.show_usage(lab.api.under(JOBS.path("lab")))
+    assert REGISTRY.get_sample_value("qnd_usage_cpu_cores", labels) is None

@@ -3,6 +3,7 @@
 import dataclasses
 
 from qnd_api.metrics import VALIDATION, MetricsSource, as_metrics, as_number
+from qnd_api.planner import usage
 from qnd_api.planner.builder import PlanBuilder
 from qnd_api.progress import ProgressLine
 from qnd_api.result import Result
@@ -72,6 +73,7 @@ def summarize(draft: PlanBuilder) -> None:
     draft.status.observed_generation = draft.job.metadata.generation
     _count_tasks(draft)
     _set_conditions(draft)
+    usage.record(draft)
 
 
 def _count_tasks(draft: PlanBuilder) -> None:

@@ -1160,6 +1160,47 @@ spec:
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
                 type: object
+              usage:
+                type: object
+                description: By role, what a task uses beside what it requests.
+                additionalProperties:
+                  description: 'What one task of a role uses: means since the first step, and peaks over
+                    the whole job.'
+                  properties:
+                    cpu:
+                      description: The cores that it keeps busy.
+                      type: number
+                    cpuRequested:
+                      type: number
+                      description: The cores that it requests.
+                    peakMemory:
+                      description: The most bytes that any task of the role has held.
+                      type: integer
+                    memoryRequested:
+                      type: integer
+                      description: The bytes that it requests.
+                    gpu:
+                      type: number
+                      description: The share of the time that its GPUs work, from 0 to 1.
+                    gpusRequested:
+                      type: integer
+                      description: The GPUs that it requests.
+                    peakGpuMemory:
+                      type: integer
+                      description: The most bytes that were taken on any one GPU.
+                    input:
+                      type: number
+                      description: The share of the time that it waits for its input.
+                    exchange:
+                      type: number
+                      description: The share of the time that it waits for the other tasks.
+                  required:
+                  - cpu
+                  - peakMemory
+                  type: object
+              advice:
+                type: string
+                description: What would make the job faster, cheaper or safer, where its figures are clear.
               lastFailure:
                 properties:
                   pod:

@@ -20,6 +20,7 @@ from qnd.engines.keras import starting
 from qnd.keras_model import state
 from qnd.process import logs
 from qnd.process.errors import UserError
+from qnd.process.usage import meter
 from qnd.runtime import gpus, startup
 from qnd_api import variables
 
@@ -196,8 +197,10 @@ class WorkerGroup:
         """The same as `try_to_gather`, and it brings `waits` up to date."""
         if not self.is_shared:
             self.waits = [{INPUT: self.seconds_for_input}]
+            meter.stepped(self.waits[0])
             return self.try_to_gather(point, *numbers)
-        own = all_reduce.as_micros({INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
+        meter.stepped(waits := {INPUT: self.seconds_for_input, EXCHANGE: self.in_sums()})
+        own = all_reduce.as_micros(waits)
         *said, inputs, sums = self.try_to_gather(point, *numbers, *own, at=at)
         self.waits = () if self.is_alone else all_reduce.from_micros(inputs, sums)
         self.view_of_waits = self.tasks.view

@@ -18,7 +18,7 @@ from qnd_api import variables
 
 # For a peer whose Python is busy. A stranger holds a connection no longer.
 PATIENCE_SECONDS = 10.0
-_BYTES = 32
+SIGNATURE_BYTES = _BYTES = 32
 
 
 class StrangerError(ConnectionError):
@@ -40,13 +40,22 @@ def require_secret(hosts: Iterable[str]) -> None:
         )
 
 
+def _digest(message: bytes) -> bytes:
+    key = f"{_secret()}/{os.environ.get(variables.ATTEMPT_ID, '')}".encode(errors="replace")
+    return hmac.digest(key, message, "sha256")
+
+
+def signature(datagram: bytes) -> bytes:
+    """It starts with another letter than either end's proof, and so can stand for neither."""
+    return _digest(b"d" + datagram)
+
+
 def _handshake(is_caller: bool) -> Generator[tuple[bytes, int], bytes, None]:
     """Yields what to send and how much to read. Whoever was called shows nothing to a stranger."""
     own = secrets.token_bytes(_BYTES)
     theirs = yield own, _BYTES
     challenge = own + theirs if is_caller else theirs + own
-    key = f"{_secret()}/{os.environ.get(variables.ATTEMPT_ID, '')}".encode(errors="replace")
-    callers, answerers = (hmac.digest(key, end + challenge, "sha256") for end in (b"c", b"a"))
+    callers, answerers = (_digest(end + challenge) for end in (b"c", b"a"))
     shown = yield callers if is_caller else b"", _BYTES
     if not hmac.compare_digest(shown, answerers if is_caller else callers):
         raise StrangerError

@@ -73,11 +73,11 @@ def receive(sock: socket.socket, count: int) -> bytes:
     return b"".join(pieces)
 
 
-def bind(address: Address) -> socket.socket:
+def bind(address: Address, kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
     """On every interface, unless the address is a loopback one."""
     host = address.host if is_loopback(address.host) else ""
     is_dual = not host and socket.has_dualstack_ipv6()
-    sock = socket.socket(socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET)
+    sock = socket.socket(socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET, kind)
     # While it does not listen, it keeps the port from all but those who are told of it.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if is_dual:

@@ -13,6 +13,7 @@ from qnd.contracts.cluster import Cluster, Task
 from qnd.contracts.config import RunConfig
 from qnd.process import allocator, exits, logs, network, supervisor_link
 from qnd.process.errors import PeerLostError
+from qnd.process.usage import meter
 from qnd.runtime import gpus
 from qnd_api import variables
 from qnd_api.progress import as_step
@@ -59,6 +60,7 @@ def session_config(config: RunConfig) -> Any:
 def prepare(config: RunConfig) -> None:
     """What must happen once, before a model is built."""
     exits.end_start_up()
+    meter.start()
     allocator.keep_freed_memory()
     _limit_threads(config.num_cores)
     if folder := supervisor_link.parent_of_folders():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from qnd.contracts.config import DEFAULT_CHECKPOINT_SECS, RunConfig
 from qnd.contracts.engine import Steps, Training
 from qnd.process import watchdog
+from qnd.process.usage import meter
 from qnd.storage import saving
 from qnd.storage.checkpoints import Checkpoints
 from qnd.storage.summaries import Summaries
@@ -58,7 +59,7 @@ class Summarize(Action):
         scalars = {**steps.scalars, **({} if steps.loss is None else {"loss": steps.loss})}
         scalars["global_step/sec"] = (step - self._last_step) / (now - self._last_time)
         scalars |= {f"time/{name}": share for name, share in self._shares.own.items()}
-        self._summaries.write(step, scalars, steps.summary)
+        self._summaries.write(step, scalars | meter.curves(), steps.summary)
         self._last_step, self._last_time, self._unwritten = step, now, None
         self._schedule.done(step)
 

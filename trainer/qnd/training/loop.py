@@ -10,6 +10,7 @@ from qnd.contracts.engine import Engine, Hooks, InputFn, Steps, Training
 from qnd.inputs.bad_files import naming_bad_files
 from qnd.process import logs, signals, watchdog
 from qnd.process.errors import NanError, PeerLostError, UserError
+from qnd.process.usage import meter
 from qnd.storage import input_signature, origin, output_folder
 from qnd.storage.checkpoints import Checkpoints, position_of, step_of
 from qnd.training.leader import Leader
@@ -101,6 +102,8 @@ def _take_steps(
             )
         if steps.loss is not None and math.isnan(steps.loss):
             raise NanError("the loss", steps.global_step)
+        if steps.taken:
+            meter.stepped(steps.waits[0] if steps.waits else {})
         progress.add(steps)
         leader.after(steps)
         if has_advanced:

@@ -8,6 +8,7 @@ from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps
 from qnd.contracts.membership import View
 from qnd.process import exits, logs, supervisor_link
+from qnd.process.usage import meter
 from qnd.training.time_shares import TimeShares
 from qnd_api import variables
 from qnd_api.progress import ProgressLine, attempt_tag
@@ -79,6 +80,7 @@ class ProgressTracker:
         if state["crashes"]:
             state["attempt"] = attempt_tag(os.environ.get(variables.ATTEMPT_ID, ""))
         state |= {"examples_per_second": self._rate, "tasks_needed": self.tasks_needed}
+        meter.print_if_due()
         logs.line(ProgressLine(shares=self.shares.own, **state))
 
     def _record(self) -> None:

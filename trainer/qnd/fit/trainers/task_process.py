@@ -16,6 +16,7 @@ from qnd.fit.script_process import PASSED_ON
 from qnd.fit.trainers import layout
 from qnd.fit.trainers.trainer import Trainer
 from qnd.process import children, logs, network, supervisor_link
+from qnd.process.usage import meter
 from qnd_api import exit_codes, variables
 from qnd_api.quantities import parse_quantity
 
@@ -72,6 +73,7 @@ def _result_file(folder: Path, number: int) -> Path:
 def _separate(trainer: Trainer, folder: Path) -> None:
     """Give it its own of what a task has only one of."""
     os.environ[variables.SCRATCH] = str(folder)
+    meter.note_trainer(trainer.number)
     if variables.RESULT_FILE in os.environ:
         os.environ[variables.RESULT_FILE] = str(_result_file(folder, trainer.number))
     if trainer.number:

@@ -1,0 +1,1 @@
+"""Measures what each task uses, and gathers that in the leader."""
