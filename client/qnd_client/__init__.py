@@ -29,6 +29,7 @@ __all__ = [
     "get",
     "get_sweep",
     "list_jobs",
+    "logs",
     "pull",
     "push",
     "run",

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypedDict, TypeVar, Unpack
@@ -11,17 +10,16 @@ from pydantic import ValidationError
 
 from qnd_api import stores
 from qnd_api.errors import Error
-from qnd_api.kube.resources import JOBS
 from qnd_api.model import Json
 from qnd_api.status import JobStatus
 from qnd_client.cluster import storage_classes
-from qnd_client.cluster.api import Api
 from qnd_client.cluster.doctor import Finding, examine
-from qnd_client.jobs import on_cluster
+from qnd_client.jobs import leftovers, selection
 from qnd_client.jobs.base import Job, Sweep
 from qnd_client.jobs.comparison import Mode, Row
 from qnd_client.jobs.local import LocalJob
 from qnd_client.jobs.on_cluster import ClusterJob
+from qnd_client.jobs.selection import NoSuchJobError, Scope
 from qnd_client.local import launch
 from qnd_client.submission import submitter
 from qnd_client.submission.request import ClusterRequest, JobRequest, LocalRequest
@@ -36,17 +34,18 @@ J = TypeVar("J", bound=Job)
 
 
 class Login(TypedDict, total=False):
-    """Which cluster. By default kubectl's."""
+    """Which cluster, by default kubectl's. With `local`, only this machine's jobs count."""
 
     namespace: str | None
     context: str | None
     kubeconfig: str | Path | None
+    local: bool | None
 
 
-def _connect(login: Login) -> Api:
+def _scope(login: Login) -> Scope:
     if unknown := login.keys() - Login.__annotations__.keys():
         raise Error(f"there is no option {min(unknown)}")
-    return Api(**login)
+    return Scope(**login)
 
 
 def _taking(request: Callable[P, W]) -> Callable[[Callable[[W], R]], Callable[P, R]]:
@@ -83,11 +82,13 @@ def submit(request: ClusterRequest) -> ClusterJob | Sweep:
 def run(request: LocalRequest) -> Job | Sweep:
     """Start a job as processes on this machine, and return at once.
 
-    The processes end when this Python does. A sweep runs one job at a time, unless
-    `max_parallel` is given.
+    The processes end when this Python does, unless `detach` is true. A sweep runs one job at a
+    time, unless `max_parallel` is given.
     """
-    turns = threading.Semaphore(request.max_parallel or 1)
-    return _one_or_all([LocalJob(r, turns) for r in launch.prepare(request)], request)
+    found = launch.prepare(request)
+    jobs = [LocalJob(record.copy(), detaches=request.detach) for record in found]
+    launch.start(found, detach=request.detach)
+    return _one_or_all(jobs, request)
 
 
 @_taking(ClusterRequest)
@@ -96,22 +97,35 @@ def dry_run(request: ClusterRequest) -> list[Json]:
     return submitter.manifests(request)
 
 
-def get(name: str, **login: Unpack[Login]) -> ClusterJob:
-    """The job of this name on the cluster."""
-    api = _connect(login)
-    return ClusterJob(api, api.job(name))
+def get(name: str | Path, **login: Unpack[Login]) -> Job:
+    """The job of this name, on the cluster or on this machine, or the local job of this output."""
+    return selection.select_one(_scope(login), _word(name))
 
 
-def get_sweep(name: str, **login: Unpack[Login]) -> Sweep:
-    """The jobs of this sweep on the cluster."""
-    api = _connect(login)
-    return Sweep([ClusterJob(api, job) for job in on_cluster.select(api, (), name)])
+def get_sweep(name: str | Path, **login: Unpack[Login]) -> Sweep:
+    """The jobs of this sweep, or the local jobs whose outputs are in this folder."""
+    return Sweep(selection.select(_scope(login), (), _word(name)))
 
 
-def list_jobs(**login: Unpack[Login]) -> list[ClusterJob]:
-    """All jobs in the namespace."""
-    api = _connect(login)
-    return [ClusterJob(api, job) for job in api.items(JOBS)]
+def list_jobs(**login: Unpack[Login]) -> list[Job]:
+    """All jobs in the namespace, and those that were run in this folder."""
+    return selection.everything(_scope(login))
+
+
+def logs(
+    job: str | Path, *, role: str | Sequence[str] = (), tail: int | None = None, **login: Unpack[Login]
+) -> str:
+    """The merged logs of a job, even of a deleted one, or those in an output."""
+    scope = _scope(login)
+    try:
+        found = selection.select_one(scope, _word(job))
+    except NoSuchJobError as error:
+        return leftovers.logs(scope, _word(job), error, role=role, tail=tail)
+    return found.logs(role=role, tail=tail)
+
+
+def _word(name: str | Path) -> str:
+    return name if isinstance(name, str) else str(name.absolute())
 
 
 def compare(
@@ -138,7 +152,7 @@ def push(
     """Upload a folder's files to a claim, which is made if need be, or to an s3:// URL."""
     new_claim = storage_classes.NewClaim(size=size, storage_class=storage_class, is_shared=shared)
     if not stores.is_url(to):
-        claim_upload.push(_connect(login), Path(folder), to, new_claim, image=image)
+        claim_upload.push(_scope(login).api, Path(folder), to, new_claim, image=image)
     elif image or new_claim != storage_classes.NewClaim():
         raise Error("--size, --storage-class, --shared and --image are for a claim")
     else:
@@ -146,7 +160,7 @@ def push(
 
 
 def pull(
-    job: str,
+    job: str | Path,
     folder: str | Path,
     *,
     all: bool = False,
@@ -154,10 +168,20 @@ def pull(
     **login: Unpack[Login],
 ) -> None:
     """Download the output of a job, even of a deleted one, or what is at an s3:// URL."""
-    if stores.is_url(job):
-        download.pull_url(job, Path(folder), whole=all)
+    scope, word = _scope(login), _word(job)
+    if stores.is_url(word):
+        download.pull_url(word, Path(folder), whole=all)
+        return
+    try:
+        found = selection.select_one(scope, word)
+    except NoSuchJobError:
+        if not leftovers.has_claim(scope, word):
+            raise
+        found = None
+    if isinstance(found, LocalJob):
+        found.pull(folder, all=all)
     else:
-        download.pull(_connect(login), job, Path(folder), whole=all, image=image)
+        download.pull(scope.api, found.name if found else word, Path(folder), whole=all, image=image)
 
 
 def doctor(**login: Unpack[Login]) -> list[Finding]:
@@ -165,4 +189,4 @@ def doctor(**login: Unpack[Login]) -> list[Finding]:
 
     Each finding has a `topic`, a `level` of "ok", "note" or "problem", and a `text`.
     """
-    return list(examine(lambda: _connect(login)))
+    return list(examine(lambda: _scope(login).api))

@@ -13,8 +13,10 @@ from qnd_cli.commands.options import (
     cluster_options,
     confirmer,
     connect,
+    is_local,
     job_argument,
     login,
+    scope_options,
     yes_option,
 )
 
@@ -47,10 +49,10 @@ def push(folder: Path, claim: str, **options: Any) -> None:
     "--all", "whole", is_flag=True, help="For a --fit job, download its checkpoints and events too."
 )
 @_image_option
-@cluster_options
+@scope_options
 def pull(job: str, folder: Path, whole: bool, image: str | None) -> None:
     """Download a job's output, also after it has ended. JOB may be an s3:// URL."""
-    qnd_client.pull(job, folder, all=whole, image=image, **login())
+    qnd_client.pull(job, folder, all=whole, image=image, local=is_local(), **login())
 
 
 @click.command("ls")

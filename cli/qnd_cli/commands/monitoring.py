@@ -1,12 +1,10 @@
 """Verbs that look at jobs."""
 
-from functools import partial
 from typing import Any
 
 import click
 
 from qnd_api.errors import Error
-from qnd_api.kube.resources import JOBS
 from qnd_cli.commands.options import (
     cluster_options,
     connect,
@@ -14,42 +12,44 @@ from qnd_cli.commands.options import (
     job_argument,
     jobs_or_sweep,
     output_option,
+    scope,
+    scope_options,
     sweep_option,
 )
 from qnd_client.durations import parse_duration
 
 
 @click.command("list")
-@click.option("-A", "--all-namespaces", is_flag=True, help="List the jobs of every namespace.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="List the jobs of every namespace and folder.")
 @sweep_option
 @output_option
-@cluster_options
+@scope_options
 def list_jobs(all_namespaces: bool, sweep: str | None, output: str | None) -> None:
-    """List jobs."""
+    """List the jobs on the cluster, and those that were run in this folder."""
     from qnd_cli import display
-    from qnd_client.jobs.on_cluster import of_sweep
+    from qnd_client.jobs.selection import everything
 
-    api = connect()
-    find = partial(of_sweep, api, sweep) if sweep else partial(api.items, JOBS)
-    jobs = find(everywhere=all_namespaces)
+    found = everything(where := scope(), sweep, everywhere=all_namespaces)
+    jobs = [job.last_seen() for job in found]
     if output:
         display.print_objects(jobs, output, as_list=True)
     elif jobs:
         display.print_table(jobs, with_namespace=all_namespaces)
     else:
-        where = "" if all_namespaces else f" in namespace {api.namespace}"
-        click.echo(f"no jobs{where}", err=True)
+        is_bounded = not (all_namespaces or where.is_local or where.here)
+        click.echo(f"no jobs in namespace {where.api.namespace}" if is_bounded else "no jobs", err=True)
 
 
 @click.command()
 @job_argument
 @output_option
-@cluster_options
+@scope_options
 def status(job: str, output: str | None) -> None:
     """Show a job's progress, its tasks and its last failure."""
     from qnd_cli import display
+    from qnd_client.jobs.selection import select_one
 
-    found = connect().job(job)
+    found = select_one(scope(), job).last_seen()
     if output:
         display.print_objects([found], output)
     else:
@@ -67,15 +67,22 @@ def status(job: str, output: str | None) -> None:
     help="Show only the tasks of this role.",
 )
 @count_option("--tail", help="Begin with each task's last N lines.")
-@cluster_options
+@scope_options
 def logs(job: str, follow: bool, roles: tuple[str, ...], tail: int | None) -> None:
-    """Print the tasks' logs, merged."""
-    from qnd_client.cluster import job_logs
+    """Print the tasks' logs, merged, also after their pods or the job are gone."""
+    from qnd_client.cluster import waiting
+    from qnd_client.jobs import leftovers
+    from qnd_client.jobs.selection import NoSuchJobError, select_one
 
-    api = connect()
+    try:
+        found = select_one(where := scope(), job)
+    except NoSuchJobError as error:
+        click.echo(leftovers.logs(where, job, error, role=roles, tail=tail), nl=False)
+        return
     if follow:
-        raise SystemExit(job_logs.follow(api, [api.job(job)], roles=roles, tail=tail))
-    job_logs.print_logs(api, api.job(job), roles=roles, tail=tail)
+        found.follow(role=roles, tail=tail)
+        raise SystemExit(waiting.exit_code([found.last_seen()]))
+    found.print_logs(role=roles, tail=tail)
 
 
 @click.command()
@@ -86,15 +93,15 @@ def logs(job: str, follow: bool, roles: tuple[str, ...], tail: int | None) -> No
     metavar="TIME",
     help="Exit 3 after this long, such as 90s or 2h.",
 )
-@cluster_options
+@scope_options
 def wait(jobs: tuple[str, ...], sweep: str | None, timeout: float | None) -> None:
     """Wait for jobs to end. Exits 0 if all succeeded, else 1."""
     from qnd_client import console
     from qnd_client.cluster import waiting
-    from qnd_client.jobs.on_cluster import select
+    from qnd_client.jobs import groups
+    from qnd_client.jobs.selection import select
 
-    api = connect()
-    ended = waiting.wait(api, select(api, jobs, sweep), timeout)
+    ended = groups.wait(select(scope(), jobs, sweep), timeout)
     for job in ended:
         click.echo(console.describe_ending(job["metadata"]["name"], job["status"]))
     raise SystemExit(waiting.exit_code(ended))
@@ -108,14 +115,13 @@ def wait(jobs: tuple[str, ...], sweep: str | None, timeout: float | None) -> Non
     help="The local port. By default 6006, or any free one.",
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
-@cluster_options
+@scope_options
 def board(jobs: tuple[str, ...], sweep: str | None, port: int | None, no_browser: bool) -> None:
     """Open one TensorBoard for a job, or for several."""
-    from qnd_client.cluster import tensorboard
-    from qnd_client.jobs.on_cluster import select
+    from qnd_client.jobs.board import show
+    from qnd_client.jobs.selection import select
 
-    api = connect()
-    tensorboard.show(api, select(api, jobs, sweep), port=port, opens_browser=not no_browser)
+    show(select(scope(), jobs, sweep), port=port, opens_browser=not no_browser)
 
 
 @click.command()
@@ -129,16 +135,16 @@ def board(jobs: tuple[str, ...], sweep: str | None, port: int | None, no_browser
 @click.option(
     "-o", "--output", type=click.Choice(["json", "name"]), help="Print in this format, for scripts."
 )
-@cluster_options
+@scope_options
 def compare(
     jobs: tuple[str, ...], sweep: str | None, by: str | None, mode: Any, output: str | None
 ) -> None:
     """Show the flags in which jobs differ, and their evaluations' metrics."""
     from qnd_cli import display
-    from qnd_client.jobs import comparison
-    from qnd_client.jobs.on_cluster import select
+    from qnd_client.jobs.base import Sweep
+    from qnd_client.jobs.selection import select
 
-    rows = comparison.compare(select(connect(), jobs, sweep), by, mode)
+    rows = Sweep(select(scope(), jobs, sweep)).compare(by, mode)
     if output == "name":
         click.echo("\n".join(row.name for row in rows))
     else:
@@ -149,13 +155,12 @@ def compare(
 @job_argument
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
 @click.option("--task", metavar="NAME", help="The task, such as worker-1. By default the leader.")
-@cluster_options
+@scope_options
 def execute(job: str, command: tuple[str, ...], task: str | None) -> None:
     """Open a shell in a running task, or run a command there. Exits as that does."""
-    from qnd_client.cluster import task_exec
+    from qnd_client.jobs.selection import select_one
 
-    api = connect()
-    raise SystemExit(task_exec.execute(api, api.job(job), task, command))
+    raise SystemExit(select_one(scope(), job).execute(command, task))
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """Options that several verbs share."""
 
+import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from qnd_api import stores
 from qnd_api.errors import Error
-from qnd_api.kube.resources import JOBS
 
 if TYPE_CHECKING:
     from qnd_client.cluster.api import Api
+    from qnd_client.jobs.selection import Scope
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -28,9 +29,9 @@ def together(*decorators: Decorator) -> Callable[[Command], Command]:
     return decorate
 
 
-def _remember(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
+def _remember(ctx: click.Context, option: click.Parameter, value: str | bool | None) -> None:
     # All contexts share `meta`, so these may stand before the verb or after it.
-    if value is not None:
+    if value not in (None, False):
         ctx.meta[str(option.name)] = value
 
 
@@ -49,6 +50,10 @@ cluster_options = together(
     ),
     _remembered("--context", metavar="NAME", help="The kubeconfig context to use."),
     _remembered("--kubeconfig", metavar="FILE", help="By default $KUBECONFIG or ~/.kube/config."),
+)
+scope_options = together(
+    _remembered("--local", is_flag=True, help="Only the jobs that were run on this machine."),
+    cluster_options,
 )
 
 FORMATS = ("json", "yaml", "name")
@@ -79,19 +84,33 @@ def connect(ctx: click.Context | None = None) -> "Api":
     return Api(**login(ctx))
 
 
+def is_local(ctx: click.Context | None = None) -> bool:
+    return bool((ctx or click.get_current_context()).meta.get("local"))
+
+
+def scope(ctx: click.Context | None = None) -> "Scope":
+    from qnd_client.jobs.selection import Scope
+
+    return Scope(local=is_local(ctx), **login(ctx))
+
+
 def _job_names(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
+    from qnd_client.jobs.selection import everything
+
     try:
-        names = [job["metadata"]["name"] for job in connect(ctx).items(JOBS)]
+        names = dict.fromkeys(job.name for job in everything(scope(ctx)))
     except Error:
         return []
     return [name for name in names if name.startswith(start)]
 
 
-def _without_kind(_: click.Context, __: click.Parameter, value: Any) -> Any:
+def _without_kind(ctx: click.Context, option: click.Parameter, value: Any) -> Any:
     """Takes what `-o name` prints, here or in kubectl."""
     if isinstance(value, tuple):
-        return tuple(each.rpartition("/")[2] for each in value)
-    return value if stores.is_url(value) else value and value.rpartition("/")[2]
+        return tuple(_without_kind(ctx, option, each) for each in value)
+    if not value or os.path.isdir(value):
+        return value
+    return re.sub(r"(?i)^(tfqndjobs?|qnd)(\.[a-z.0-9]+)?/", "", value)
 
 
 job_argument = click.argument("job", shell_complete=_job_names, callback=_without_kind)

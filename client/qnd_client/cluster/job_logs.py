@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from qnd_api import exit_codes, names
+from qnd_api import names
 from qnd_api.errors import Error
 from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import PODS
@@ -114,8 +114,8 @@ class _LogFollower:
 
 def follow(
     api: Api, jobs: Sequence[Json], *, roles: Sequence[str] = (), tail: int | None = None
-) -> int:
-    """Until the jobs have ended. Returns their result as an exit code."""
+) -> Sequence[Json]:
+    """Until the jobs have ended, or nobody reads on. Returns them as they are then."""
     merged_log, news = _merged_log(jobs), waiting.StatusChanges()
     readers: dict[str, _LogFollower] = {}
     # A pod's name comes back with each attempt.
@@ -139,7 +139,7 @@ def follow(
             readers[uid].go_on(has_exited=has_exited)
         tail = None  # Pods that start from now on are shown whole.
         if merged_log.is_closed:
-            return exit_codes.BROKEN_PIPE
+            return latest
         if all(map(waiting.has_ended, latest)):
             give_up_at = min(give_up_at, time.monotonic() + _LAST_LINES_SECONDS)
             if all(has_exited for *_, has_exited in pods) or time.monotonic() > give_up_at:
@@ -149,7 +149,7 @@ def follow(
         if job["status"]["phase"] == "Failed":
             _relay_last_failure(merged_log, job, newest)
         merged_log.say(console.describe_ending(job["metadata"]["name"], job["status"]))
-    return waiting.exit_code(latest)
+    return latest
 
 
 def _finish(readers: dict[str, _LogFollower]) -> None:

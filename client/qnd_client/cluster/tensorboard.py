@@ -1,20 +1,17 @@
-"""`qnd board`: a port on this machine's loopback that leads to a job's TensorBoard."""
+"""A port on this machine's loopback that leads to a job's TensorBoard."""
 
 import contextlib
 import functools
 import socket
-import sys
 import threading
 import time
-import webbrowser
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from qnd_api import names
 from qnd_api.errors import Error, TimedOutError
 from qnd_api.kube.resources import JOBS, PODS
 from qnd_api.model import Json
 from qnd_client import console
-from qnd_client.cluster import local_tensorboard
 from qnd_client.cluster.api import Api
 from qnd_client.cluster.channels import Channels
 
@@ -24,38 +21,17 @@ _DATA = 0
 _GREETING_BYTES = 2
 
 
-def show(api: Api, jobs: Sequence[Json], *, port: int | None, opens_browser: bool) -> None:
-    """Until it is interrupted."""
-    job_names = [job["metadata"]["name"] for job in jobs]
-    with _listen(port) as listener:
-        port = int(listener.getsockname()[1])
-
-        def announce() -> None:
-            url = f"http://127.0.0.1:{port}/"
-            console.say(f"TensorBoard for {', '.join(job_names)} is at {url} (Ctrl-C to close)")
-            if opens_browser and sys.stdout.isatty():
-                webbrowser.open(url)
-
-        if len(jobs) > 1:
-            listener.close()
-            return local_tensorboard.show(api, jobs, port, announce)
-        if not jobs[0]["spec"]["tensorboard"]["enabled"]:
-            api.patch(JOBS, job_names[0], {"spec": {"tensorboard": {"enabled": True}}})
-        # Tried once now, so that a lack of permission ends the command.
-        _connect(api, job_names[0]).close()
-        announce()
-        while True:
-            client, _ = listener.accept()
-            threading.Thread(target=_relay, args=(api, job_names[0], client), daemon=True).start()
-
-
-def _listen(port: int | None) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", names.TENSORBOARD_PORT if port is None else port))
-    except OSError as error:
-        if port is None:
-            return _listen(0)
-        raise Error(f"cannot listen on port {port} ({error.strerror}): choose another") from None
+def forward(api: Api, job: Json, listener: socket.socket, announce: Callable[[], None]) -> None:
+    """Until it is interrupted. `announce` is called once the page can be opened."""
+    name = job["metadata"]["name"]
+    if not job["spec"]["tensorboard"]["enabled"]:
+        api.patch(JOBS, name, {"spec": {"tensorboard": {"enabled": True}}})
+    # Tried once now, so that a lack of permission ends the command.
+    _connect(api, name).close()
+    announce()
+    while True:
+        client, _ = listener.accept()
+        threading.Thread(target=_relay, args=(api, name, client), daemon=True).start()
 
 
 def _connect(api: Api, name: str) -> Channels:

@@ -21,7 +21,11 @@ def has_ended(job: Json) -> bool:
 
 
 def exit_code(jobs: Sequence[Json]) -> int:
-    succeeded = all(job["status"]["phase"] == "Succeeded" for job in jobs)
+    """After following them. Only a reader that has gone ends that while they run."""
+    phases = {job.get("status", {}).get("phase") for job in jobs}
+    if phases - {"Succeeded", "Failed", "Suspended"}:
+        return exit_codes.BROKEN_PIPE
+    succeeded = phases == {"Succeeded"}
     return exit_codes.SUCCESS if succeeded else exit_codes.FAILURE
 
 
@@ -99,12 +103,13 @@ class StatusChanges:
         return text
 
 
-def wait(api: Api, jobs: Sequence[Json], timeout: float | None) -> Sequence[Json]:
+def wait(states: Iterator[list[Json]], timeout: float | None) -> Sequence[Json]:
+    """`states` are the same jobs again and again."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    news, latest = StatusChanges(), jobs
+    news, latest = StatusChanges(), next(states)
     with console.progress_bar(of_bytes=False) as bars:
-        rows = [bars.add_task(job["metadata"]["name"], total=None) for job in jobs]
-        for latest in track(api, jobs):
+        rows = [bars.add_task(job["metadata"]["name"], total=None) for job in latest]
+        while True:
             for row, job in zip(rows, latest, strict=False):
                 progress = job.get("status", {}).get("progress", {})
                 bars.update(row, completed=progress.get("step", 0), total=progress.get("steps"))
@@ -117,4 +122,5 @@ def wait(api: Api, jobs: Sequence[Json], timeout: float | None) -> Sequence[Json
                     job["metadata"]["name"] for job in latest if not has_ended(job)
                 )
                 raise TimedOutError(f"timed out waiting for {waited_for}")
+            latest = next(states)
     return latest

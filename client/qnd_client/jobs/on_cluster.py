@@ -1,50 +1,69 @@
 """Jobs on a cluster."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from qnd_api import names
+from qnd_api import names, stores
 from qnd_api.errors import Error
 from qnd_api.kube.resources import CLAIMS, JOBS
-from qnd_api.merging import merge
+from qnd_api.folders import ReadableFolder
 from qnd_api.model import Json
 from qnd_api.spec import JobSpec
 from qnd_api.status import JobStatus
-from qnd_client import console
-from qnd_client.cluster import job_logs, waiting
+from qnd_api.stores import downloads
+from qnd_client import console, store_credentials
+from qnd_client.cluster import job_logs, task_exec, waiting
 from qnd_client.cluster.api import Api
 from qnd_client.jobs.base import Job
-from qnd_client.submission.fit_jobs import check_fit
-from qnd_client.transfer import download, helper_pods
+from qnd_client.jobs.scaling import scaled
+from qnd_client.transfer import download, helper_pods, output_files
 
 
 class ClusterJob(Job):
     def __init__(self, api: Api, body: Json) -> None:
-        self._api, self._body, self.name = api, body, body["metadata"]["name"]
+        self.api, self._body, self.name = api, body, body["metadata"]["name"]
+
+    def last_seen(self) -> Json:
+        return self._body
 
     def manifest(self) -> Json:
-        found = self._api.get(JOBS, self.name)
+        found = self.api.get(JOBS, self.name)
         # One with a time to live may be gone once it has ended.
         if found or not waiting.has_ended(self._body):
-            self._body = found or self._api.job(self.name)
+            self._body = found or self.api.job(self.name)
         return self._body
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        (self._body,) = waiting.wait(self._api, [self.manifest()], timeout)
+        (self._body,) = waiting.wait(waiting.track(self.api, [self.manifest()]), timeout)
         return JobStatus.model_validate(self._body["status"])
 
-    def logs(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> str:
-        lines: list[str] = []
+    def print_logs(
+        self, *, role: str | Sequence[str], tail: int | None, into: list[str] | None = None
+    ) -> None:
         roles = [role] if isinstance(role, str) else role
-        job_logs.print_logs(self._api, self.manifest(), roles=roles, tail=tail, into=lines)
-        return "".join(f"{line}\n" for line in lines)
+        job_logs.print_logs(self.api, self.manifest(), roles=roles, tail=tail, into=into)
 
-    def follow(self) -> JobStatus:
-        job_logs.follow(self._api, [self.manifest()])
-        return self.status()
+    def follow(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> JobStatus:
+        roles = [role] if isinstance(role, str) else role
+        (self._body,) = job_logs.follow(self.api, [self.manifest()], roles=roles, tail=tail)
+        return JobStatus.model_validate(self._body.get("status", {}))
+
+    def output_files(self) -> contextlib.AbstractContextManager[ReadableFolder]:
+        return output_files.of_job(self.api, self.name, self._body)
+
+    def mirror_events(self, folder: Path) -> None:
+        # A helper would tie a claim that has no disk yet to its own node.
+        if self.manifest().get("status", {}).get("progress"):
+            _copy_events(self.api, self._body, folder)
 
     def pull(self, folder: str | Path, *, all: bool = False) -> None:
-        download.pull(self._api, self.name, Path(folder), whole=all, image=None)
+        download.pull(self.api, self.name, Path(folder), whole=all, image=None)
+
+    def execute(self, command: Sequence[str], task: str | None) -> int:
+        return task_exec.execute(self.api, self._body, task, command)
 
     def suspend(self) -> None:
         self._edit({"suspend": True})
@@ -53,26 +72,16 @@ class ClusterJob(Job):
         self._edit({"suspend": False})
 
     def scale(self, *, workers: int | None = None, ps: int | None = None) -> None:
-        """Go on with another number of tasks."""
-        counts = (("worker", workers), ("ps", ps))
-        if not (change := {role: {"replicas": n} for role, n in counts if n is not None}):
-            raise Error("say what to scale to: --workers N, --ps N or both")
-        try:
-            spec = JobSpec.model_validate(merge(self.manifest()["spec"], change))
-        except ValueError:
-            pass  # The API server says what is wrong.
-        else:
-            check_fit(spec)
-        self._edit(change)
+        self._edit(scaled(self.manifest()["spec"], workers=workers, ps=ps))
 
     def delete(self, *, with_output: bool = False) -> None:
-        delete(self._api, self.name, with_output=with_output)
+        delete(self.api, self.name, with_output=with_output)
 
     def _edit(self, spec: Json) -> None:
         if waiting.has_ended(job := self.manifest()):
             phase = job["status"]["phase"]
             raise Error(f"{self.name} has {phase.lower()}: go on with `qnd submit --resume`")
-        self._api.patch(JOBS, self.name, {"spec": spec})
+        self.api.patch(JOBS, self.name, {"spec": spec})
 
 
 def delete(api: Api, name: str, *, with_output: bool) -> None:
@@ -96,19 +105,31 @@ def of_sweep(api: Api, sweep: str, *, everywhere: bool = False) -> list[Json]:
     return api.items(JOBS, everywhere=everywhere, labelSelector=f"{names.SWEEP_LABEL}={sweep}")
 
 
-def select(api: Api, jobs: Sequence[str], sweep: str | None = None) -> list[Json]:
-    """A name that no job has may be a sweep's."""
-    found = []
-    for name in jobs:
-        job = api.get(JOBS, name)
-        found += [job] if job else of_sweep(api, name) or [api.job(name)]
-    if sweep is not None:
-        if not (members := of_sweep(api, sweep)):
-            labels = (job["metadata"].get("labels", {}) for job in api.items(JOBS))
-            known = sorted({each.get(names.SWEEP_LABEL) for each in labels} - {None})
-            have = f"there are {', '.join(known)}" if known else "start one with --sweep"
-            raise Error(f"no sweep {sweep} in namespace {api.namespace}: {have}")
-        found += members
-    if not found:
-        raise Error("give the names of jobs, or --sweep NAME")
-    return list({job["metadata"]["uid"]: job for job in found}.values())
+def track(jobs: Sequence[ClusterJob]) -> Iterator[list[Json]]:
+    return waiting.track(jobs[0].api, [job.last_seen() for job in jobs])
+
+
+def _copy_events(api: Api, job: Json, folder: Path) -> None:
+    """Appends what is new."""
+    if stores.is_url(url := job["spec"]["output"].get("url")):
+        downloads.follow_events(
+            store_credentials.client_for(api, JobSpec.model_validate(job["spec"])), url, folder
+        )
+        return
+    mount = download.output_mount(api, job["metadata"]["name"], job)
+    with helper_pods.helper_pod(api, mount, image=None) as pod, pod.start("sh") as shell:
+        listing = "find . -type f -name '*tfevents*' -exec stat -c '%s %n//' {} +"
+        rows, _ = shell.run(f"cd {pod.root} && {listing}")
+        for size, _, name in (row.partition(" ") for row in rows.split("//\n") if row):
+            path = folder / name
+            if not path.resolve().is_relative_to(folder.resolve()):
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                if file.tell() < int(size):
+                    script = (
+                        f"tail -c +{file.tell() + 1} {shlex.quote(f'{pod.root}/{name}')}; exit\n"
+                    )
+                    with pod.start("sh") as reading:
+                        reading.send(os.fsencode(script))
+                        file.writelines(iter(lambda: reading.read(1 << 18), b""))

@@ -2,33 +2,29 @@
 
 import asyncio
 import contextlib
-import signal
-import threading
 from datetime import UTC, datetime
 from pathlib import Path
 
+from qnd_api.errors import Error
 from qnd_api.job import TFQndJob
 from qnd_api.planner import Plan, plan
 from qnd_api.status import JobStatus, Phase
 from qnd_api.tasks import TaskId
 from qnd_client.local.processes import TaskProcess
 from qnd_client.local.programs import ForkServers, LocalResources, program_of
-from qnd_client.merged_log import MergedLog
+from qnd_client.local.records import Record
+from qnd_client.local.run_log import RunLog
 
 
 class ControlLoop:
     def __init__(
-        self,
-        job: TFQndJob,
-        here: LocalResources,
-        merged_log: MergedLog,
-        *,
-        scratch: Path,
-        folder: Path,
+        self, job: TFQndJob, record: Record, here: LocalResources, log: RunLog, *, scratch: Path
     ) -> None:
-        self._job, self._here, self._merged_log = job, here, merged_log
-        self._scratch, self._folder = scratch, folder
-        self._servers = ForkServers(scratch=scratch, folder=folder)
+        """`job` is the record's, as it runs here."""
+        self._job, self._record, self._here, self._log = job, record, here, log
+        self._scratch, self._folder = scratch, record.settings.workdir
+        self._servers = ForkServers(scratch=scratch, folder=self._folder)
+        self._is_stored = True
         self._processes: dict[str, TaskProcess] = {}
         self._changed = asyncio.Event()
         self.interrupted_by: int | None = None
@@ -39,16 +35,13 @@ class ControlLoop:
             self.loop.call_soon_threadsafe(self._interrupt, number)
 
     async def run(self) -> None:
-        is_main = threading.current_thread() is threading.main_thread()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ():
-            self.loop.add_signal_handler(number, self._interrupt, number)
         try:
             while not self._is_over():
                 self._changed.clear()
                 now = datetime.now(UTC)
                 decided = plan(self._job, [p.state for p in self._processes.values()], now)
                 self._announce(self._job.status, decided.status)
-                self._job.status = decided.status
+                self._store(decided.status)
                 await self._act(decided)
                 timeout = (decided.wake_at - now).total_seconds() if decided.wake_at else None
                 if not self._is_over():
@@ -57,6 +50,20 @@ class ControlLoop:
         finally:
             self._kill_all()
             self._servers.close()
+
+    def _store(self, status: JobStatus) -> None:
+        self._job.status = status
+        if self._is_stored and status == self._record.job.status:
+            return
+        self._record.job.status = status.model_copy(deep=True)
+        try:
+            self._record.save()
+        except Error as error:
+            if self._is_stored:
+                self._log.show(f"warning: the job's status is not up to date: {error.message}")
+            self._is_stored = False
+        else:
+            self._is_stored = True
 
     def _is_over(self) -> bool:
         status = self._job.status
@@ -82,29 +89,24 @@ class ControlLoop:
             attempt=self._job.status.attempt,
             leads=task == self._job.spec.leader,
             result_file=result_file,
-            on_line=self._show,
+            on_line=self._log.relay,
             on_change=self._changed.set,
         )
         self._processes[process.state.uid] = process
         await process.start(self._servers.serve(program), cwd=self._folder)
 
-    def _show(self, task: TaskId, line: str) -> None:
-        self._merged_log.relay(task.name, line)
-        if self._merged_log.is_closed and not self.interrupted_by:
-            self._interrupt(signal.SIGPIPE)
-
     def _announce(self, old: JobStatus, new: JobStatus) -> None:
         if new.restarts > old.restarts:
             alone = "in place" if new.planner_state.crashes != old.planner_state.crashes else "it"
             whom = "all tasks" if new.attempt > old.attempt else alone
-            self._merged_log.say(f"{new.restart_cause}; restarting {whom}")
+            self._log.say(f"{new.restart_cause}; restarting {whom}")
 
     def _interrupt(self, number: int) -> None:
         if self.interrupted_by or self._job.status.ended:
             self._kill_all()
             return
         self.interrupted_by = number
-        self._merged_log.say("saving and stopping; press Ctrl-C again to stop at once")
+        self._log.show("saving and stopping; press Ctrl-C again to stop at once")
         self._job.spec.suspend = True
         self._changed.set()
 

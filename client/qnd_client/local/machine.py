@@ -1,13 +1,12 @@
 """What this machine has in place of a cluster's addresses, GPUs and volumes."""
 
-import contextlib
 import os
 import re
 import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from qnd_api.errors import Error
@@ -62,23 +61,6 @@ def share_gpus(spec: JobSpec, gpus: list[str]) -> dict[TaskId, list[str]]:
         count = wanted if wanted <= len(left) else 0
         shares[task], left = left[:count], left[count:]
     return shares
-
-
-@contextlib.contextmanager
-def output_folder(place: str) -> Iterator[None]:
-    """It is there from the start, as in a pod, and goes again if the job has left it empty."""
-    lineage = [] if "://" in place else [Path(place), *Path(place).parents]
-    missing = [folder for folder in lineage if not os.path.exists(folder)]
-    if missing:
-        # A task that needs it says why it cannot be made.
-        with contextlib.suppress(OSError):
-            missing[0].mkdir(parents=True)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            for folder in missing:
-                folder.rmdir()
 
 
 def data_folders(spec: JobSpec, options: Iterable[str]) -> dict[str, str]:

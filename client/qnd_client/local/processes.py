@@ -32,7 +32,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
         attempt: int,
         leads: bool,
         result_file: Path,
-        on_line: Callable[[TaskId, str], None],
+        on_line: Callable[[TaskState, str], None],
         on_change: Callable[[], None],
     ) -> None:
         uid = uuid.uuid4().hex
@@ -109,7 +109,7 @@ class TaskProcess(asyncio.SubprocessProtocol):
 
     def _take_line(self, line: str) -> None:
         self.tail.append(line[:MAX_BYTES])
-        self._on_line(self.state.id, line)
+        self._on_line(self.state, line)
         if report := read_report(line, self._attempt_id):
             news: dict[str, Any] = {FIELDS[type(report)]: report}
             self.state = dataclasses.replace(self.state, **news)

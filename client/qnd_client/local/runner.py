@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
-import uuid
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 from qnd_api import exit_codes, fit, install_packages
@@ -21,20 +19,18 @@ from qnd_client.console import describe_ending, warn
 from qnd_client.local import machine, reaper
 from qnd_client.local.control_loop import ControlLoop
 from qnd_client.local.programs import LocalResources
+from qnd_client.local.records import Record
+from qnd_client.local.run_log import RunLog
 from qnd_client.local.scratch import scratch_folder
 from qnd_client.merged_log import MergedLog
 
 
 class LocalRun:
-    """One go at a job, with `folder` as its working directory."""
+    """One go at a job whose record is held. `prefix` stands before its tasks on the screen."""
 
-    def __init__(
-        self, job: TFQndJob, *, output_dir: str, data: dict[str, str], folder: Path
-    ) -> None:
-        self.output_dir, self._data, self._folder = output_dir, data, folder
-        self.again = partial(LocalRun, job, output_dir=output_dir, data=data, folder=folder)
-        job = self.job = job.model_copy(deep=True)
-        job.metadata.uid = uuid.uuid4().hex
+    def __init__(self, record: Record, screen: MergedLog | None, prefix: str) -> None:
+        self._record, self._log = record, RunLog(record, screen, prefix)
+        job = self._job = record.job.model_copy(deep=True)
         job.spec.suspend = False
         # A process cannot be left for later as a pod can.
         job.spec.run_policy.clean_pod_policy = "Running"
@@ -44,28 +40,35 @@ class LocalRun:
         self.interrupted_by: int | None = None
         self._runner: ControlLoop | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._runner is not None
+
     def interrupt(self, number: int) -> None:
-        """From any thread."""
+        """From any thread. The first has the job save and stop, and the second kills it."""
         self.interrupted_by = number
         if self._runner:
             self._runner.interrupt_soon(number)
 
-    def execute(self, *, into: list[str] | None = None) -> int:
-        """Returns the exit code. In the main thread, a signal has the job save and stop."""
-        job, gpus = self.job, machine.visible_gpus()
-        merged_log = MergedLog((task.name for task in job.spec.tasks), into)
-        with scratch_folder() as scratch, contextlib.closing(machine.Ports()) as ports:
+    def execute(self) -> int:
+        """Returns the exit code."""
+        job, gpus, settings = self._job, machine.visible_gpus(), self._record.settings
+        with (
+            contextlib.closing(self._log),
+            scratch_folder() as scratch,
+            contextlib.closing(machine.Ports()) as ports,
+        ):
             here = LocalResources(
                 ports=ports,
-                output_dir=self.output_dir,
-                folders=_with_stored_data(job, self._data, scratch),
+                output_dir=self._record.output,
+                folders=_with_stored_data(job, settings.data, scratch),
                 gpus=machine.share_gpus(job.spec, gpus),
                 size_file=scratch / "size.json",
-                packages=_install(job.spec, scratch / "packages", self._folder),
+                packages=_install(job.spec, scratch / "packages", settings.workdir),
             )
             for warning in _warnings(job, here, len(gpus)):
-                merged_log.say(f"warning: {warning}")
-            runner = ControlLoop(job, here, merged_log, scratch=scratch, folder=self._folder)
+                self._log.say(f"warning: {warning}")
+            runner = ControlLoop(job, self._record, here, self._log, scratch=scratch)
 
             async def run() -> None:
                 runner.loop, self._runner = asyncio.get_running_loop(), runner
@@ -73,27 +76,26 @@ class LocalRun:
                     job.spec.suspend, runner.interrupted_by = True, self.interrupted_by
                 await runner.run()
 
-            with machine.output_folder(here.output_dir):
-                asyncio.run(run())
-        return self._sum_up(merged_log, runner.interrupted_by)
+            asyncio.run(run())
+        return self._sum_up(runner.interrupted_by)
 
-    def _sum_up(self, merged_log: MergedLog, interrupted_by: int | None) -> int:
-        job, output = self.job, self.output_dir
+    def _sum_up(self, interrupted_by: int | None) -> int:
+        job, output = self._job, self._record.output
         if interrupted_by:
             saved = job.status.checkpoint_step
             again = f"; run it again to resume from step {saved}" if saved else ""
-            merged_log.say(f"stopped{again}")
+            self._log.show(f"stopped{again}")
             return exit_codes.SIGNAL_BASE + interrupted_by
-        merged_log.say(describe_ending(job.metadata.name, job.status.to_json()))
+        self._log.show(describe_ending(job.metadata.name, job.status.to_json()))
         if job.status.phase == Phase.FAILED:
             return exit_codes.FAILURE
         leader = leader_container(job.spec)
         if fit.runs_fit(leader):
             has_files = Path(output, fit.FILES_FOLDER).is_dir()
             files = f", and what the script wrote in its {fit.FILES_FOLDER}/" if has_files else ""
-            merged_log.say(f"output is in {output}{files}")
+            self._log.show(f"output is in {output}{files}")
         elif job.spec.inject_flags:
-            merged_log.say(f"output is in {flag_value(leader, 'output_dir') or output}")
+            self._log.show(f"output is in {flag_value(leader, 'output_dir') or output}")
         return exit_codes.SUCCESS
 
 
