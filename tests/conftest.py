@@ -86,6 +86,14 @@ def pytest_collection_modifyitems(config, items):
     return (yield)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """`qnd run` lists its jobs there, and by default that is in the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 def pytest_collection_finish():
     # Tracing makes much garbage, and each collection would walk all of TensorFlow's modules.
     gc.freeze()

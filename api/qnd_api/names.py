@@ -18,6 +18,8 @@ ORIGIN_ANNOTATION = f"{GROUP}/origin"
 RESUME_ANNOTATION = f"{GROUP}/resume"
 # Those of a job that reach its tasks.
 ANNOTATIONS = (ORIGIN_ANNOTATION, RESUME_ANNOTATION)
+# On a job that runs as processes: its output's folder or URL.
+LOCAL_ANNOTATION = f"{GROUP}/local-output"
 # On a pod: JSON of the job's resolved requirements. It is empty until they are known.
 REQUIREMENTS_ANNOTATION = f"{GROUP}/requirements"
 
@@ -33,6 +35,8 @@ MODEL_PATH = "/model"
 CODE_PATH = "/workspace"
 # The key in `spec.code`'s ConfigMap that holds a packed folder.
 CODE_ARCHIVE = "code.tar.gz"
+# In the output of a job that runs as processes: the job itself.
+RECORD_FOLDER = ".qnd-job"
 
 
 def output_claim(job: str) -> str:

@@ -39,7 +39,10 @@ def print_objects(objects: Sequence[Json], form: str, *, as_list: bool = False) 
 
 def print_table(jobs: Sequence[Json], *, with_namespace: bool) -> None:
     rows = [_summary(job) for job in jobs]
-    columns = list(rows[0])[0 if with_namespace else 1 :]
+    is_mixed = (
+        len({names.LOCAL_ANNOTATION in job["metadata"].get("annotations", {}) for job in jobs}) > 1
+    )
+    columns = list(rows[0])[0 if with_namespace or is_mixed else 1 :]
     _print_rows([columns, *([row[column] for column in columns] for row in rows)])
 
 
@@ -47,7 +50,7 @@ def _summary(job: Json) -> Json:
     metadata, status = job["metadata"], job.get("status", {})
     metrics = dict(list(status.get("metrics", {}).items())[:_LISTED_METRICS])
     return {
-        "NAMESPACE": metadata["namespace"],
+        "NAMESPACE": _place(metadata),
         "NAME": metadata["name"],
         "PHASE": status.get("phase", "Pending"),
         "READY": status.get("ready", "-"),
@@ -65,7 +68,7 @@ def print_status(job: Json) -> None:
     progress, failure = status.get("progress", {}), status.get("lastFailure", {})
     rate, needed = progress.get("examplesPerSecond"), progress.get("tasksNeeded")
     facts = {
-        "Name": f"{metadata['name']} in {metadata['namespace']}",
+        "Name": f"{metadata['name']} in {_place(metadata)}",
         "Phase": status.get("phase", "Pending"),
         "Reason": status.get("reason"),
         "Message": status.get("message") if status else "no operator has seen this job yet",
@@ -140,6 +143,10 @@ def _print_rows(rows: Sequence[Sequence[object]]) -> None:
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def _place(metadata: Json) -> str:
+    return str(metadata.get("annotations", {}).get(names.LOCAL_ANNOTATION, metadata["namespace"]))
 
 
 def _step(status: Json) -> str:

@@ -113,7 +113,11 @@ def list_jobs(**login: Unpack[Login]) -> list[Job]:
 
 
 def logs(
-    job: str | Path, *, role: str | Sequence[str] = (), tail: int | None = None, **login: Unpack[Login]
+    job: str | Path,
+    *,
+    role: str | Sequence[str] = (),
+    tail: int | None = None,
+    **login: Unpack[Login],
 ) -> str:
     """The merged logs of a job, even of a deleted one, or those in an output."""
     scope = _scope(login)
@@ -181,7 +185,9 @@ def pull(
     if isinstance(found, LocalJob):
         found.pull(folder, all=all)
     else:
-        download.pull(scope.api, found.name if found else word, Path(folder), whole=all, image=image)
+        download.pull(
+            scope.api, found.name if found else word, Path(folder), whole=all, image=image
+        )
 
 
 def doctor(**login: Unpack[Login]) -> list[Finding]:

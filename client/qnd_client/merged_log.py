@@ -46,12 +46,17 @@ class MergedLog:
     def relay(self, speaker: str, line: str) -> None:
         colour = _COLOURS[zlib.crc32(speaker.encode()) % len(_COLOURS)]
         label = f"{speaker:{self._width}} |"
-        self._write(click.style(label, bold=True) if speaker == QND else click.style(label, colour), line)
+        self._write(
+            click.style(label, bold=True) if speaker == QND else click.style(label, colour), line
+        )
 
     def relay_all(self, logs: TaskLines, tail: int | None = None) -> None:
         """In the order of their times. `tail` counts for each task."""
         each = (
-            [(at, task, text) for at, text in lines[max(len(lines) - tail, 0) if tail is not None else 0 :]]
+            [
+                (at, task, text)
+                for at, text in lines[max(len(lines) - tail, 0) if tail is not None else 0 :]
+            ]
             for task, lines in logs.items()
         )
         for _, task, text in heapq.merge(*each, key=lambda line: line[0]):

@@ -1,6 +1,7 @@
 """`qnd_client` on this machine, with scripts that only speak the trainer's lines."""
 
 import inspect
+import os
 
 import pytest
 
@@ -98,4 +99,4 @@ def test_fresh_deletes_an_output_only_with_leave_and_never_other_files(tmp_path)
     assert (tmp_path / "output/train/old").exists()
 
     assert qnd("run", "train.py", "--fresh", "--yes").returncode == 0
-    assert [path.name for path in (tmp_path / "output/train").iterdir()] == ["model"]
+    assert sorted(os.listdir(tmp_path / "output/train")) == [".qnd-job", "logs", "model"]

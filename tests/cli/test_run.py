@@ -262,10 +262,11 @@ def test_tasks_know_the_output_and_who_leads_whatever_the_shell_says(tmp_path):
 
     assert qnd("run", job, cwd=tmp_path, env=os.environ | stale).returncode == 0
 
-    written = {path.name: path.read_text() for path in (tmp_path / "output/demo").iterdir()}
+    written = {path.name: path.read_text() for path in (tmp_path / "output/demo").glob("*0")}
     assert written == {"chief0": "1\n", "worker0": "0\n"}
 
 
-def test_a_job_that_writes_nothing_leaves_no_folder(tmp_path):
+def test_a_job_that_writes_nothing_leaves_no_folder_once_it_is_deleted(tmp_path):
     assert qnd("run", shell_job(tmp_path, "true"), cwd=tmp_path).returncode == 0
-    assert not (tmp_path / "output").exists()
+    assert qnd("delete", "--local", "demo", cwd=tmp_path).returncode == 0
+    assert os.listdir(tmp_path / "output") == []

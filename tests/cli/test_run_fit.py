@@ -70,8 +70,8 @@ def test_a_finished_run_needs_a_word_and_what_a_script_prints_is_only_text(tmp_p
 
     assert (first.returncode, "restarting" in first.stdout) == (0, False), first.stdout
     assert "| qnd: round=9 tasks=2 crashes=99\n" in first.stdout
-    assert again.returncode == 1
-    assert re.search("it had finished: add --resume .* or --fresh", again.stdout.splitlines()[-1])
+    assert again.returncode == 2
+    assert re.search("it had finished: add --resume .* or --fresh", again.stderr)
     assert (resumed.returncode, re.findall(r"Epoch (\d)", resumed.stdout)) == (0, ["3"])
     assert "succeeded: finished at step 3" in resumed.stdout
     assert sorted(os.listdir(project)) == ["output", "train.py"]

@@ -58,8 +58,14 @@ def scale(job: str, workers: int | None, ps: int | None) -> None:
 
 @click.command()
 @jobs_or_sweep
-@click.option("--all", "everything", is_flag=True, help="All jobs in the namespace, or of this folder.")
-@click.option("--with-output", is_flag=True, help="Also delete the claim JOB-output, or a local output, for good.")
+@click.option(
+    "--all", "everything", is_flag=True, help="All jobs in the namespace, or of this folder."
+)
+@click.option(
+    "--with-output",
+    is_flag=True,
+    help="Also delete the claim JOB-output, or a local output, for good.",
+)
 @yes_option
 @scope_options
 def delete(
@@ -81,7 +87,9 @@ def delete(
             if not (with_output and leftovers.has_claim(where, word)):
                 raise
             claims.append(word)
-    found = selection.distinct([*found, *(selection.select(where, (), sweep, deletes=True) if sweep else ())])
+    found = selection.distinct(
+        [*found, *(selection.select(where, (), sweep, deletes=True) if sweep else ())]
+    )
     if with_output and (unnamed := [job.name for job in found if job.name not in jobs]):
         output_deletion.approve(
             [f"the outputs of {', '.join(unnamed)}"], yes=yes, confirm=confirmer()

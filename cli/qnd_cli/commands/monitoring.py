@@ -20,7 +20,9 @@ from qnd_client.durations import parse_duration
 
 
 @click.command("list")
-@click.option("-A", "--all-namespaces", is_flag=True, help="List the jobs of every namespace and folder.")
+@click.option(
+    "-A", "--all-namespaces", is_flag=True, help="List the jobs of every namespace and folder."
+)
 @sweep_option
 @output_option
 @scope_options
@@ -37,7 +39,9 @@ def list_jobs(all_namespaces: bool, sweep: str | None, output: str | None) -> No
         display.print_table(jobs, with_namespace=all_namespaces)
     else:
         is_bounded = not (all_namespaces or where.is_local or where.here)
-        click.echo(f"no jobs in namespace {where.api.namespace}" if is_bounded else "no jobs", err=True)
+        click.echo(
+            f"no jobs in namespace {where.api.namespace}" if is_bounded else "no jobs", err=True
+        )
 
 
 @click.command()

@@ -72,10 +72,13 @@ class Api:
     def job(self, name: str) -> Json:
         if found := self.get(JOBS, name):
             return found
+        raise Error(self.no_job(name))
+
+    def no_job(self, name: str) -> str:
         others = [job["metadata"]["name"] for job in self.items_if_allowed(JOBS) or ()]
         close = difflib.get_close_matches(name, others, n=1)
         advice = f"did you mean {close[0]}?" if close else "see `qnd list -A`"
-        raise Error(f"no job {name} in namespace {self.namespace}: {advice}")
+        return f"no job {name} in namespace {self.namespace}: {advice}"
 
     def output_claim(self, job: str) -> Json | None:
         """The claim that the operator made for a job of this name."""

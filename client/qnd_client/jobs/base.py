@@ -3,9 +3,11 @@
 import abc
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from qnd_api.errors import Error
+from qnd_api.folders import ReadableFolder
 from qnd_api.model import Json
 from qnd_api.status import JobStatus
 from qnd_client.jobs import comparison
@@ -23,6 +25,9 @@ class Job(abc.ABC):
     def manifest(self) -> Json:
         """The TFQndJob as it is now, with its status."""
 
+    @abc.abstractmethod
+    def last_seen(self) -> Json: ...
+
     def status(self) -> JobStatus:
         """Its `phase`, `message`, `progress`, `metrics` and so on."""
         return JobStatus.model_validate(self.manifest().get("status", {}))
@@ -31,13 +36,29 @@ class Job(abc.ABC):
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Wait until it has succeeded or failed. Raises `TimedOutError` after `timeout` seconds."""
 
-    @abc.abstractmethod
     def logs(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> str:
-        """The tasks' logs so far, merged."""
+        """The tasks' logs so far, merged, from all attempts."""
+        lines: list[str] = []
+        self.print_logs(role=role, tail=tail, into=lines)
+        return "".join(f"{line}\n" for line in lines)
 
     @abc.abstractmethod
-    def follow(self) -> JobStatus:
+    def print_logs(
+        self, *, role: str | Sequence[str], tail: int | None, into: list[str] | None = None
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def follow(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> JobStatus:
         """Print the logs as they come, until the job has ended."""
+
+    @abc.abstractmethod
+    def output_files(self) -> AbstractContextManager[ReadableFolder]: ...
+
+    @abc.abstractmethod
+    def mirror_events(self, folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def execute(self, command: Sequence[str], task: str | None) -> int: ...
 
     @abc.abstractmethod
     def pull(self, folder: str | Path, *, all: bool = False) -> None:
@@ -50,6 +71,10 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def resume(self) -> None:
         """Go on after `suspend`."""
+
+    @abc.abstractmethod
+    def scale(self, *, workers: int | None = None, ps: int | None = None) -> None:
+        """Go on with another number of tasks."""
 
     @abc.abstractmethod
     def delete(self, *, with_output: bool = False) -> None:
@@ -85,5 +110,6 @@ class Sweep(tuple[Job, ...]):
 
     def delete(self, *, with_output: bool = False) -> None:
         """Delete all jobs. Their outputs stay, unless `with_output` is true."""
-        for job in self:
+        # The youngest first, so that none starts in the place of one that has gone.
+        for job in reversed(self):
             job.delete(with_output=with_output)

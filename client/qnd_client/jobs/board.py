@@ -51,7 +51,9 @@ def _listen(port: int | None) -> socket.socket:
 
 def _serve(jobs: Sequence[Job], port: int, announce: Callable[[], None]) -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise Error("these jobs are shown by a TensorBoard on this machine: pip install tensorboard")
+        raise Error(
+            "these jobs are shown by a TensorBoard on this machine: pip install tensorboard"
+        )
     with tempfile.TemporaryDirectory(prefix="qnd-board-", ignore_cleanup_errors=True) as folder:
         unfinished = list(jobs)
 
@@ -63,7 +65,9 @@ def _serve(jobs: Sequence[Job], port: int, announce: Callable[[], None]) -> None
             except Error as error:
                 console.warn(f"the curves of {job.name} may be missing or old: {error.message}")
                 # Only a cluster that is away, or a helper pod that failed, is worth another try.
-                if isinstance(error, ApiError) or (manifest and not manifest["spec"]["output"].get("ephemeral")):
+                if isinstance(error, ApiError) or (
+                    manifest and not manifest["spec"]["output"].get("ephemeral")
+                ):
                     return
             if manifest is None or has_ended(manifest):
                 unfinished.remove(job)

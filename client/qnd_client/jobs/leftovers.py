@@ -15,7 +15,9 @@ from qnd_client.transfer import output_files
 
 
 def has_claim(scope: Scope, word: str) -> bool:
-    return not is_place(word) and bool(scope.ask(lambda api: [c] if (c := api.output_claim(word)) else []))
+    return not is_place(word) and bool(
+        scope.ask(lambda api: [c] if (c := api.output_claim(word)) else [])
+    )
 
 
 def logs(
@@ -37,5 +39,7 @@ def logs(
         if not (kept := by_task(LogReader(folder).new_lines())):
             raise otherwise
     lines: list[str] = []
-    MergedLog(kept, lines).relay_all({t: own for t, own in kept.items() if has_role(t, roles)}, tail)
+    MergedLog(kept, lines).relay_all(
+        {t: own for t, own in kept.items() if has_role(t, roles)}, tail
+    )
     return "".join(f"{line}\n" for line in lines)

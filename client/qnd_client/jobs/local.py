@@ -137,7 +137,9 @@ class LocalJob(Job):
         try:
             code = subprocess.call(words, cwd=self._record.settings.workdir, env=env)
         except OSError as error:
-            raise Error(f"cannot run {words[0]} in {self._record.settings.workdir}: {error.strerror}") from None
+            raise Error(
+                f"cannot run {words[0]} in {self._record.settings.workdir}: {error.strerror}"
+            ) from None
         return exit_codes.as_in_a_shell(code)
 
     def suspend(self) -> None:
@@ -152,9 +154,13 @@ class LocalJob(Job):
         self._refuse_if_ended()
         change = scaled(spec := manifest_of(self._record.job)["spec"], workers=workers, ps=ps)
         try:
-            resized = JobSpec.model_validate(spec | {r: spec.get(r, {}) | change[r] for r in change})
+            resized = JobSpec.model_validate(
+                spec | {r: spec.get(r, {}) | change[r] for r in change}
+            )
         except ValueError as error:
-            raise Error(f"cannot scale {self.name} so: {str(error).splitlines()[-2].strip()}") from None
+            raise Error(
+                f"cannot scale {self.name} so: {str(error).splitlines()[-2].strip()}"
+            ) from None
         was_driven = self._record.is_driven
         stop([self])
         self._refuse_if_ended()

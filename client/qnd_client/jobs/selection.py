@@ -134,7 +134,9 @@ def _meant_by(scope: Scope, word: str, *, is_sweep: bool = False, deletes: bool)
         created = (datetime.fromisoformat(each["metadata"]["creationTimestamp"]) for each in theirs)
         if max(created) < newest:
             raise Error(f"{word} is both here and on the cluster: {_how_to_choose(scope)}")
-        console.note(f"taking the {word} on the cluster, which is newer; for the local one, add --local")
+        console.note(
+            f"taking the {word} on the cluster, which is newer; for the local one, add --local"
+        )
         return _on_cluster(scope.api, word, is_sweep=is_sweep)
     is_one_sweep = len({each.folder.parent.parent for each in own}) == 1
     if len({each.name for each in own}) < len(own) or not is_one_sweep:
@@ -160,7 +162,9 @@ def _not_from_here(scope: Scope, word: str, *, is_sweep: bool) -> Sequence[Job]:
         if isinstance(error, NoSuchJobError):
             raise
         if known := ", ".join(dict.fromkeys(each.sweep or each.name for each in scope.here)):
-            raise NoSuchJobError(f"no job {word} here, and no cluster: give one of {known}") from None
+            raise NoSuchJobError(
+                f"no job {word} here, and no cluster: give one of {known}"
+            ) from None
         raise NoSuchJobError(error.message) from None
 
 

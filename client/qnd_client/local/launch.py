@@ -128,8 +128,11 @@ def _running(record: Record) -> Error:
 
 def _is_done(old: Record, new: Record, was_cut_short: bool) -> bool:
     """A failed job is tried again only once all of its sweep have had their turn."""
-    phase, has_same_spec = old.job.status.phase, old.job.spec.revision == new.job.spec.revision
-    if not has_same_spec or phase not in (Phase.SUCCEEDED, *[Phase.FAILED] * was_cut_short):
+    phase = old.job.status.phase
+    if _work_of(old) != _work_of(new) or phase not in (
+        Phase.SUCCEEDED,
+        *[Phase.FAILED] * was_cut_short,
+    ):
         return False
     before, now = (origin_of(each.job.metadata.annotations).get("code") for each in (old, new))
     if before == now:
@@ -142,13 +145,19 @@ def _is_done(old: Record, new: Record, was_cut_short: bool) -> bool:
     return before == now or phase == Phase.SUCCEEDED
 
 
+def _work_of(record: Record) -> object:
+    spec = record.job.spec
+    return spec.revision, spec.sweep and spec.sweep.model_dump(
+        exclude={"name", "max_parallel"}, exclude_none=True
+    ) or None
+
+
 def _refuse_if_finished(old: Record, new: Record) -> None:
     """The leader would refuse too, but its failure would replace the finished job's result."""
     job = new.job
-    resumes = (
-        job.metadata.annotations.get(names.RESUME_ANNOTATION) == "true"
-        or variables.RESUME in {*os.environ, *(each.name for each in job.spec.env)}
-    )
+    resumes = job.metadata.annotations.get(
+        names.RESUME_ANNOTATION
+    ) == "true" or variables.RESUME in {*os.environ, *(each.name for each in job.spec.env)}
     both_fit = all(fit.runs_fit(leader_container(each.job.spec)) for each in (old, new))
     if both_fit and old.job.status.phase == Phase.SUCCEEDED and not resumes:
         raise Error(

@@ -163,9 +163,11 @@ class Record:
         # What describes the output, and not one run's processes.
         kept = {"trial"}
         if before and not before.ended:
-            kept |= {"progress", "checkpoint_step", "metrics", "metrics_step"}
+            kept |= {"progress", "checkpoint_step", "metrics", "metrics_step", "metrics_source"}
         self.job.metadata.uid = uuid.uuid4().hex
-        self.job.status = JobStatus.model_validate(before.model_dump(include=kept) if before else {})
+        self.job.status = JobStatus.model_validate(
+            before.model_dump(include=kept) if before else {}
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

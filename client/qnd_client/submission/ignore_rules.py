@@ -9,6 +9,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from qnd_api.errors import Error
+from qnd_api.names import RECORD_FOLDER
 from qnd_client.files import decode
 
 _IGNORE_FILES = (".gitignore", ".qndignore")
@@ -99,7 +100,7 @@ def _walk(top: Path, folder: Path, rules: Rules, warn: Warn) -> Iterator[Path]:
             yield path
         # Virtual environments and qnd's own output are never code.
         elif path.is_dir() and not any(
-            (path / mark).exists() for mark in ("pyvenv.cfg", ".qnd-lock")
+            (path / mark).exists() for mark in ("pyvenv.cfg", ".qnd-lock", RECORD_FOLDER)
         ):
             yield from _walk(top, path, rules, warn)
 

@@ -9,6 +9,7 @@ from qnd_api.launch import escape
 from qnd_api.model import Json
 from qnd_client import console
 from qnd_client.cluster.api import Api
+from qnd_client.local import records
 
 
 def _told(folder: str) -> Json:
@@ -18,6 +19,14 @@ def _told(folder: str) -> Json:
 def here(model: str) -> Json:
     if "://" in model:
         return _told(model)
+    named = [r for r in records.everywhere() if r.name == model and records.is_from_here(r)]
+    if len(named) > 1:
+        places = ", ".join(each.output for each in named)
+        raise Error(f"--model {model}: several runs here have that name: give one of {places}")
+    for record in named:
+        if (phase := record.job.status.phase) != "Succeeded":
+            console.warn(f"{model} is {phase}, so its model may not be its last")
+        return _told(record.output)
     for folder in (Path("output", model), Path(model).expanduser()):
         if folder.is_dir():
             return _told(str(folder.absolute()))

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from qnd_api import names, stores, variables
+from qnd_api import names, stores, task_logs, variables
 from qnd_api.errors import Error, TimedOutError
+from qnd_api.folders import DiskFolder, ReadableFolder, StoreFolder
 from qnd_api.job import TFQndJob
 from qnd_api.kube.resources import CLAIMS
 from qnd_api.launch import flag_value, leader_container
 from qnd_api.stores.client import Client
+from qnd_api.task_logs.segments import Segment
 from qnd_client import store_credentials
 from qnd_client.cluster.api import Api
 from qnd_client.transfer import claim_files, helper_pods
@@ -50,10 +52,11 @@ def here(job: TFQndJob, place: str) -> list[Deletion]:
     if "://" in place:
         return _in_store(store_credentials.local_client(job.spec), place)
     folder = Path(place)
-    if not (folder.is_dir() and any(folder.iterdir())):
+    if not (entries := {each.name for each in folder.glob("*")}):
         return []
-    is_usual = folder == Path("output", job.metadata.name).absolute()
-    is_ours = (folder / _LOCK).exists() and not Path.cwd().is_relative_to(folder.resolve())
+    is_usual = folder.resolve() == Path("output", job.metadata.name).resolve()
+    is_marked = _LOCK in entries or _is_only_logs(entries, DiskFolder(folder))
+    is_ours = is_marked and not Path.cwd().is_relative_to(folder.resolve())
     if not (is_usual or is_ours):
         raise _not_ours(place)
     return [Deletion(place, lambda: shutil.rmtree(folder.resolve()))]
@@ -95,7 +98,8 @@ def _in_store(client: Client, url: str) -> list[Deletion]:
     objects, folders = client.children(url)
     if not (objects or set(folders) - {stores.CODE_FOLDER}):
         return []
-    if not client.find(stores.join(url, _LOCK)):
+    only_logs = not objects and _is_only_logs(set(folders), StoreFolder(client, url))
+    if not (only_logs or client.find(stores.join(url, _LOCK))):
         raise _not_ours(url)
 
     def delete() -> None:
@@ -107,5 +111,11 @@ def _in_store(client: Client, url: str) -> list[Deletion]:
     return [Deletion(url, delete)]
 
 
+def _is_only_logs(entries: set[str], output: ReadableFolder) -> bool:
+    """As a job leaves it that has failed before its leader took the output."""
+    others = entries - {task_logs.FOLDER, names.RECORD_FOLDER, stores.CODE_FOLDER}
+    return not others and all(map(Segment.named, output.sizes(task_logs.FOLDER)))
+
+
 def _not_ours(place: str) -> Error:
-    return Error(f"{place} holds more than a job's output, so --fresh leaves it: empty it by hand")
+    return Error(f"{place} holds more than a job's output, so qnd leaves it: empty it by hand")
