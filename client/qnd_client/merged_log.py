@@ -39,7 +39,7 @@ class MergedLog:
         """With `into`, the lines go there and are not printed."""
         self._into = into
         self._width = max(map(len, speakers))
-        self._colour = False if os.environ.get("NO_COLOR") else None
+        self._colour = None if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else False
         # Whether the reader has gone, as `head` does.
         self.is_closed = False
 

@@ -116,7 +116,7 @@ def submit(
 ) -> None:
     """Run a script, a module or a manifest on the cluster."""
     from qnd_cli import display
-    from qnd_client.cluster import job_logs
+    from qnd_client.cluster import job_logs, waiting
     from qnd_client.submission import submitter
     from qnd_client.submission.request import ClusterRequest
 
@@ -135,7 +135,7 @@ def submit(
         for name in (job["metadata"]["name"] for job in created):
             click.echo(f"{name} submitted" + f"; see it with: qnd logs -f {name}" * (not follow))
     if follow:
-        raise SystemExit(job_logs.follow(api, created))
+        raise SystemExit(waiting.exit_code(job_logs.follow(api, created)))
 
 
 @click.command()
@@ -152,6 +152,7 @@ def submit(
     is_flag=True,
     help="With --fit, go on from a run that has finished, or whose script or data has changed.",
 )
+@click.option("-d", "--detach", is_flag=True, help="Return at once. The job outlives the terminal.")
 @click.option("--replace", "resume", is_flag=True, hidden=True)
 @click.option("-f", "--follow", is_flag=True, expose_value=False, hidden=True)
 def run(words: tuple[str, ...], module: str | None, dry_run: bool, **options: Any) -> None:
@@ -165,10 +166,14 @@ def run(words: tuple[str, ...], module: str | None, dry_run: bool, **options: An
     if dry_run:
         display.print_objects(launch.build(request).manifests(None, None), "yaml")
         return
-    worst, runs = exit_codes.SUCCESS, launch.prepare(request, confirmer())
-    for each in runs:
-        if (worst := max(worst, each.execute())) > exit_codes.SIGNAL_BASE:
-            raise SystemExit(worst)
-    if request.sweep and any(each.job.status.metrics for each in runs):
-        display.print_comparison(comparison.compare([each.job.to_json() for each in runs]))
-    raise SystemExit(worst)
+    found = launch.prepare(request, confirmer())
+    if request.detach:
+        launch.start(found, detach=True)
+        for record in (each for each in found if not each.job.status.ended):
+            click.echo(f"{record.name} started; see it with: qnd logs -f {record.name}")
+        return
+    code = launch.run(found)
+    has_metrics = any(each.job.status.metrics for each in found)
+    if request.sweep and has_metrics and code < exit_codes.SIGNAL_BASE:
+        display.print_comparison(comparison.compare([each.manifest() for each in found]))
+    raise SystemExit(code)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from qnd_api import names, stores
 from qnd_api.errors import Error
-from qnd_api.kube.resources import CLAIMS, JOBS
 from qnd_api.folders import ReadableFolder
+from qnd_api.kube.resources import CLAIMS, JOBS
 from qnd_api.model import Json
 from qnd_api.spec import JobSpec
 from qnd_api.status import JobStatus

@@ -147,8 +147,8 @@ def _is_done(old: Record, new: Record, was_cut_short: bool) -> bool:
 
 def _work_of(record: Record) -> object:
     spec = record.job.spec
-    return spec.revision, spec.sweep and spec.sweep.model_dump(
-        exclude={"name", "max_parallel"}, exclude_none=True
+    return spec.revision, (
+        spec.sweep and spec.sweep.model_dump(exclude={"name", "max_parallel"}, exclude_none=True)
     ) or None
 
 

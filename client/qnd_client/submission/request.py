@@ -66,6 +66,7 @@ class JobRequest:
 @dataclass(frozen=True, kw_only=True, config=_CONFIG)
 class LocalRequest(JobRequest):
     output_dir: str | Path | None = None
+    detach: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, config=_CONFIG)
