@@ -1,8 +1,10 @@
 """Tasks are struck at exact points under `qnd run`. The others go on, and lose no step."""
 
+import itertools
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -135,26 +137,57 @@ def test_a_loop_of_the_scripts_own_survives(as_under_python, options):
     assert log.count("has joined: 2 of 2 tasks train on") == 2
 
 
-FLAGS = ["--batch_size=8", "--seed=1"]
+def trained_by_keras(readers, epochs):
+    """In this process, on one batch of each reader at a time."""
+    import keras
+    import tensorflow as tf
+
+    from qnd.contracts.config import RunConfig
+    from qnd.inputs.epochs import ReaderState
+    from qnd.inputs.source_fn import SourceFn
+    from qnd.inputs.training_input import TrainingInput
+
+    program = runpy.run_path(str(PROGRAMS / "surviving_from_keras.py"))
+    source = SourceFn(function=program["rows"], shuffles=True, epochs=epochs, batch_size=8)
+    feed = TrainingInput(source, RunConfig(tf_random_seed=1), {}, None)
+    states = (ReaderState.of(feed.position(readers), each) for each in range(readers))
+    keras.utils.set_random_seed(1)
+    model = program["build"]()
+    for step in itertools.zip_longest(*(feed.stream(x).without_offsets() for x in states)):
+        columns = zip(*filter(None, step), strict=True)
+        model.train_on_batch(*(tf.concat(each, 0) for each in columns))
+    return model
 
 
-def test_from_keras_ends_with_the_weights_of_an_undisturbed_run(run, tmp_path):
-    faults = ["worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGKILL"]
-
-    for name, struck in {"output": faults, "calm": []}.items():
-        run("surviving_from_keras.py", ["--workers=1"], [*FLAGS, "--num_epochs=5"], struck, name)
-
-    found, expected = (weights(tmp_path / each) for each in ("output", "calm"))
-    for name in (name for name, value in expected.items() if not isinstance(value, bytes)):
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-6, err_msg=name)
+FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGKILL"
 
 
-@pytest.mark.thorough
-def test_from_keras_trains_on_each_row_once_an_epoch_with_whoever_is_there(run, tmp_path):
-    faults = ["worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGKILL"]
-    options = ["--workers=2", "--min-workers=1"]
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
+@pytest.mark.parametrize(
+    ("workers", "fewest", "epochs", "faults"),
+    [
+        (1, None, 5, [FOLLOWER, LEADER]),
+        (1, 0, 5, [FOLLOWER]),
+        (2, 1, 601, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER]),
+        (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"]),
+    ],
+    ids=["waiting", "alone", "covering", "notice"],
+)
+@pytest.mark.thorough(after=2)
+def test_from_keras_ends_as_plain_keras_whoever_is_there(
+    run, tmp_path, workers, fewest, epochs, faults
+):
+    options = [f"--workers={workers}", *[f"--min-workers={fewest}"] * (fewest is not None)]
+    flags = ["--batch_size=8", "--seed=1", f"--num_epochs={epochs}"]
 
-    log = run("surviving_from_keras.py", options, [*FLAGS, "--num_epochs=400"], faults)
+    log = run("surviving_from_keras.py", options, flags, faults)
 
-    assert "worker-0 has left: 2 of 3 tasks train on" in log
-    assert set(weights(tmp_path / "output")["counting/seen"]) == {400}
+    others = "wait with the state" if fewest is None else "train on"
+    assert f"has left: {workers} of {workers + 1} tasks {others}" in log
+    assert log.count("loading the rows") <= log.count("the script starts")
+    assert set(weights(tmp_path / "output")["counting/seen"]) == {epochs}
+    model = trained_by_keras(workers + 1, epochs)
+    expected = model.get_weights()
+    model.load_weights(tmp_path / "output/model.keras")
+    for ours, theirs in zip(model.weights, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5, err_msg=ours.path)

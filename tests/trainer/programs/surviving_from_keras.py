@@ -6,8 +6,9 @@ import tensorflow as tf
 
 import faults_at  # noqa: F401
 import qnd
+from qnd.process import logs
 
-x = np.random.default_rng(1).normal(size=[240, 6]).astype("float32")
+x = np.random.default_rng(1).normal(size=[242, 6]).astype("float32")
 
 
 class Counting(keras.layers.Layer):
@@ -32,7 +33,9 @@ def build():
 
 
 def rows():
+    logs.say("loading the rows")
     return np.arange(len(x), dtype="float32"), np.tanh(x.sum(1, keepdims=True))
 
 
-qnd.def_run(prepare_filename_queues=False)(qnd.from_keras(build), rows)
+if __name__ == "__main__":
+    qnd.def_run(prepare_filename_queues=False)(qnd.from_keras(build), rows)

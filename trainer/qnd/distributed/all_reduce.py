@@ -159,11 +159,11 @@ class Communicator:
                 results[at] = _like(piece, part)
         return results
 
-    def table(self, row: Any, rank: Any, size: Any) -> Any:
-        """Each member's vector, by rank. The `place` is given as numbers or as tensors."""
-        row = tf.convert_to_tensor(row)
-        (table,) = self.sum([tf.scatter_nd([[rank]], [row], [size, *row.shape])])
-        return tf.ensure_shape(table, [None, *row.shape])
+    def table(self, rows: Any, first: Any, size: Any) -> Any:
+        """A matrix of `size` rows, of which this member gives those from the `first` on."""
+        count = rows.shape[0] or tf.shape(rows)[0]
+        (table,) = self.sum([tf.pad(rows, [[first, size - first - count], [0, 0]])])
+        return tf.ensure_shape(table, [None, rows.shape[1]])
 
     def _sum(self, flat: Any, label: int) -> Any:
         if not self.is_shared:

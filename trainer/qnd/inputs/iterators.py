@@ -24,11 +24,10 @@ def iterating(dataset: Any) -> Iterator[Any]:
         yield iterator
     finally:
         with suppress(tf.errors.OpError):
-            restart(iterator, tuned(dataset.take(0)))
+            _restart(iterator, tuned(dataset.take(0)))
 
 
-def restart(iterator: Any, dataset: Any) -> None:
-    """Have it read this from now on, also in the graphs that hold it. Keep the dataset alive."""
+def _restart(iterator: Any, dataset: Any) -> None:
     (handle,) = tf.nest.flatten(iterator, expand_composites=True)
     with tf.device(handle.device):
         tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset), iterator=handle)

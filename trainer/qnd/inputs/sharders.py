@@ -78,8 +78,11 @@ class ResultSharder:
     def result(self, share: int, readers: int) -> Any:
         """A dataset, `Arrays`, `PyBatches`, or else whatever the function gave."""
         files = tuple(self._source.files_of(share, readers))
+        kept = self._source.kept_arrays if files == tuple(self._source.files or ()) else None
         if files not in self._results:
-            self._results[files] = self._call(files)
+            self._results[files] = result = kept[files] if kept else self._call(files)
+            if kept is not None and isinstance(result, in_memory.Arrays):
+                kept[files] = result
         return self._results[files]
 
     def _call(self, files: Sequence[str]) -> Any:

@@ -45,6 +45,7 @@ class TrainingInput:
                 is_plain=True,
             ),
             mode=ModeKeys.TRAIN,
+            kept_arrays={},
         )
         self.is_plain = self._source.is_plain
 
@@ -64,12 +65,16 @@ class TrainingInput:
         leaves = [x for x in tf.nest.flatten(first, expand_composites=True) if x is not None]
         return _digest(tf.make_tensor_proto(np.asarray(x)).SerializeToString() for x in leaves) or 1
 
+    def shares_itself(self, fingerprints: Iterable[int]) -> bool:
+        distinct = set(fingerprints)
+        return self.is_plain and (len(distinct) > 1 or _UNKNOWN in distinct)
+
     def position(self, readers: int, fingerprints: Iterable[int] = ()) -> DataPosition:
         """On the leader: where this run starts."""
         source, seed = self._source, self._config.tf_random_seed
         if self.is_plain:
             distinct = set(fingerprints)
-            is_whole = len(distinct) <= 1 and _UNKNOWN not in distinct
+            is_whole = not self.shares_itself(distinct)
             data = WHOLE if is_whole else f"{OWN} {readers}"
             if readers > 1 and _UNKNOWN not in distinct:
                 logs.say(

@@ -33,6 +33,14 @@ class Rejoining:
     def ask(self, *, is_ready: bool) -> Received:
         return self._receiver.ask(is_ready=is_ready)
 
+    def catch_up(self, read_up_to: Callable[[Mapping[str, Any]], None]) -> Received:
+        """Follow the others while they train, until it is close enough for them to pause."""
+        is_close = False
+        while not is_close:
+            read_up_to(self.ask(is_ready=False).facts)
+            is_close = self._receiver.is_close()
+        return self.ask(is_ready=True)
+
     def join(self, received: Received) -> None:
         self._receiver.join(received)
         self._donor.stand_by(self._point())

@@ -5,17 +5,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
 from qnd.distributed import all_reduce, messages
 from qnd.distributed.group import Group, RegroupedError
+from qnd.engines.keras.readers import Element, Readers
 from qnd.engines.keras.replica import ReadToken, Replica, ReplicaResult
 from qnd.engines.keras.stepping import ONE_SIZE, Stepper, can_stay_apart
-from qnd.inputs.iterators import iterating, restart
-from qnd.inputs.pipeline import Stream
 from qnd.keras_model import building
 from qnd.keras_model.step import batches
 from qnd.keras_model.step.function import SplitFunction
@@ -30,10 +29,13 @@ class LocalReplicas:
         tasks: Group,
         steppers: Sequence[Stepper],
         members: Sequence[all_reduce.Communicator],
-        stream: Stream,
+        readers: Readers,
+        *,
+        survives: bool,
     ) -> None:
-        self._tasks, self._steppers, self._members, self._stream = tasks, steppers, members, stream
-        self._devices, self._stack = [each.device for each in members], ExitStack()
+        self._tasks, self._steppers, self._members = tasks, steppers, members
+        self._readers, self._stream, self._survives = readers, readers.stream, survives
+        self._devices = [each.device for each in members]
         self._splits: Sequence[SplitFunction] = ()
         # Those of all tasks that the step is traced for. 0 is any number.
         self.count = 0 if members[0].is_elastic else members[0].place[1]
@@ -55,9 +57,8 @@ class LocalReplicas:
             return False
         split.follow(told["plan"])
         self._build()
-        restart(self._iterator, self._stream.dataset.take(0))
         with suppress(RegroupedError), self.first.member.rehearsing():
-            self._call(1, MAX_STEP, resets=True)
+            self._call(1, MAX_STEP, [None], resets=True)
         return True
 
     def describe(self) -> dict[str, Any]:
@@ -71,16 +72,9 @@ class LocalReplicas:
         used = (*building.captured_variables(split.function.graph), split.counters)
         return [each for each in used if each is not None]
 
-    def read_from(self, stream: Stream) -> None:
-        restart(self._iterator, stream.dataset)
-        self._stream = stream
-
     def seconds(self) -> float:
         """How long it has waited for the other tasks so far."""
         return self.first.member.seconds() + self._seconds_pooling
-
-    def close(self) -> None:
-        self._stack.close()
 
     def _trace_splits(self) -> list[SplitFunction]:
         """Each replica's step for the batch of all."""
@@ -113,24 +107,26 @@ class LocalReplicas:
             each.adopt(reaches[0])
 
     def _build(self) -> None:
-        self._iterator = self._stack.enter_context(iterating(self._stream.dataset))
-        turns = _turns(len(self._devices))
+        turns, spec = _turns(len(self._devices)), self._stream.dataset.element_spec
         self._replicas = [
-            Replica(self._steppers[at], self._members[at], split, reads_last=at == len(turns) - 1)
+            Replica(
+                self._steppers[at],
+                self._members[at],
+                split,
+                reads_last=at == len(turns) - 1,
+                survives=self._survives,
+            )
             for at, split in enumerate(self._splits or [None])
         ]
         pairs = zip(self._replicas, turns, strict=True)
-        self._functions = [replica.trace(self._iterator, turn) for replica, turn in pairs]
+        self._functions = [replica.trace(spec, turn) for replica, turn in pairs]
         self.first = self._replicas[0]
 
     def take_steps(self, count: int, until_offset: int) -> list[ReplicaResult]:
         """By replica, over as many calls as it takes."""
-        outcomes = self._call(count, until_offset, resets=True)
-        while (own := outcomes[0]).is_pending:
-            own = own._replace(taken=own.taken + 1, logs=self._step_on_pooled(outcomes))
-            if own.taken == count or not own.is_behind:
-                return [own, *outcomes[1:]]
-            later = self._call(count - own.taken, until_offset, resets=False)
+        outcomes = self._take_some(count, until_offset, resets=True)
+        while (own := outcomes[0]).taken < count and own.is_behind:
+            later = self._take_some(count - own.taken, until_offset, resets=False)
             outcomes = [
                 new._replace(
                     taken=own.taken + new.taken,
@@ -143,12 +139,31 @@ class LocalReplicas:
             ]
         return outcomes
 
-    def _call(self, count: int, until_offset: int, *, resets: bool) -> list[ReplicaResult]:
+    def _take_some(self, count: int, until_offset: int, *, resets: bool) -> list[ReplicaResult]:
+        """Up to the first step on batches that are fed or pooled."""
+        started = time.monotonic()
+        fed, waited = self._readers.peek(), time.monotonic() - started
+        try:
+            own, *others = self._call(1 if fed else count, until_offset, fed, resets=resets)
+            if own.is_pending:
+                read = (Element(*x.element.get_value()) for x in (own, *others) if x.has_rows)
+                step_logs = self._step_on_pooled([each.batch for each in fed or read if each])
+                own = own._replace(taken=own.taken + 1, logs=step_logs)
+        except RegroupedError:
+            if self._survives and not fed:
+                self._readers.put_back(self.first.last_read())
+            raise
+        self._readers.note_step()
+        return [own._replace(seconds_for_input=own.seconds_for_input + waited), *others]
+
+    def _call(
+        self, count: int, until_offset: int, fed: Sequence[Element | None], *, resets: bool
+    ) -> list[ReplicaResult]:
         given = [
             *(tf.constant(each, tf.int64) for each in (count, until_offset)),
             tf.constant(resets),
         ]
-        given.append(tf.constant(self._tasks.place))
+        given += [tf.constant(self._readers.place), *self.first.inputs(self._readers.iterator, fed)]
         calls = [functools.partial(function, *given) for function in self._functions]
         with self.first.member.calling():
             results = _side_by_side(calls, self._devices)
@@ -157,8 +172,7 @@ class LocalReplicas:
             for *numbers, element in results
         ]
 
-    def _step_on_pooled(self, outcomes: Sequence[ReplicaResult]) -> Any:
-        own = [each.element.get_value()[1] for each in outcomes if each.has_rows]
+    def _step_on_pooled(self, own: Sequence[Any]) -> Any:
         started = time.monotonic()
         every = batches.from_all_tasks(self._tasks, own, self._stream.batch_spec)
         self._seconds_pooling += time.monotonic() - started

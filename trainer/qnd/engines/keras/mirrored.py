@@ -7,7 +7,7 @@ its last whole step. From there the survivors go on, or else the leader saves.
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -21,9 +21,9 @@ from qnd.distributed.state_transfer import Received
 from qnd.engines.keras import starting
 from qnd.engines.keras.joining import Rejoining
 from qnd.engines.keras.local_replicas import LocalReplicas
+from qnd.engines.keras.readers import Readers, covered_by
 from qnd.engines.keras.replica import ENDED, Replica
 from qnd.engines.keras.stepping import Stepper, shared_seed
-from qnd.inputs.epochs import ReaderState
 from qnd.inputs.training_input import TrainingInput
 from qnd.keras_model import building, state, vocabularies
 from qnd.process.errors import StalledError, UserError
@@ -46,7 +46,7 @@ class MirroredTraining:
         # None while they are not those of the other tasks.
         self._replicas: LocalReplicas | None = None
         self._offer: Received | None = None
-        # The one that its stream is for.
+        # The one that its readers are for.
         self._view: View | None = None
         if tasks.has_joined:
             self._meet()
@@ -54,8 +54,10 @@ class MirroredTraining:
             self._offer = self._joining.ask(is_ready=False)
             self._fingerprint = feed.fingerprint() if feed.is_plain else 0
             self._replicas_of, self._sums_on = [1] * tasks.place[1], self._devices
+            self._can_survive = True
             self.position = DataPosition.decode(self._offer.facts["position"])
-        self._stream = starting.stream_of(feed, ReaderState.of(self.position, tasks.rank))
+        self._readers = Readers(feed, *self._own_part(self.position))
+        self._stream = self._readers.stream
         self.input_spec = self._stream.batch_spec
 
     def _meet(self) -> None:
@@ -67,14 +69,29 @@ class MirroredTraining:
         self._sums_on = [
             gpus.device_to_sum_on(x, gpus_of, self._replicas_of) for x in self._devices
         ]
-        self._can_survive = max(self._replicas_of) == 1 and not any(gpus_of)
+        self._can_survive = tasks.is_shared and max(self._replicas_of) == 1 and not any(gpus_of)
         if tasks.size > 1 and (max(self._replicas_of) > 1 or all(gpus_of)):
             collectives.connect(self._builder.config.cluster, tasks)
         self._fingerprint = feed.fingerprint() if feed.is_plain and tasks.is_shared else 0
         (prints,) = messages.table(tasks, self._fingerprint)
-        own = None if self._follows else feed.position(tasks.size, prints)
+        readers = len(tasks.view.tasks) if self._covers(feed.shares_itself(prints)) else tasks.size
+        own = None if self._follows else feed.position(readers, prints)
         (told,) = messages.broadcast(tasks, [json.dumps(own.encode()).encode()] if own else None)
         self.position, self._view = DataPosition.decode(json.loads(told)), tasks.view
+
+    def _covers(self, shares_itself: bool) -> bool:
+        """Whether the job has a reader for each of its tasks, and not only for those present."""
+        view = self._tasks.view if self._tasks.has_joined else self._tasks.announced
+        return self._can_survive and view.is_elastic and not shares_itself
+
+    def _own_part(self, position: DataPosition) -> tuple[DataPosition, Sequence[int]]:
+        """The position among the group's readers, and this task's. A newcomer's are a forecast."""
+        tasks = self._tasks
+        view = tasks.view if tasks.has_joined else tasks.announced
+        if self._covers(position.is_each_readers_own) and tasks.task in view.tasks:
+            own = covered_by(tasks.task, view.addresses, view.tasks)
+            return position.among(len(view.tasks)), own
+        return position.among(tasks.place[1]), [tasks.place[0]]
 
     @property
     def _count(self) -> int:
@@ -118,7 +135,7 @@ class MirroredTraining:
             replicas = self._new_replicas()
             if not replicas.trace_as(told):
                 self._give_up("a new task has traced another step")
-        received = self._joining.ask(is_ready=True)
+        received = self._joining.catch_up(self._read_up_to)
         facts, self._offer = received.facts, None
         self._states[0].adopt(received.values)
         if replicas and facts["replicas"] == told:  # The others may have traced anew meanwhile.
@@ -127,6 +144,11 @@ class MirroredTraining:
         self._step, self.position = facts["step"], DataPosition.decode(facts["position"])
         self._ends_epoch, self._has_arrived = facts["ends_epoch"], True
         self._joining.join(received)
+
+    def _read_up_to(self, facts: Mapping[str, Any]) -> None:
+        position, own = self._own_part(theirs := DataPosition.decode(facts["position"]))
+        if position == theirs:  # Else the data will be shared anew, from wherever they stop.
+            self._readers.go_to(position, own)
 
     def _describe(self) -> dict[str, Any]:
         return {
@@ -184,7 +206,7 @@ class MirroredTraining:
             all_reduce.Communicator(key, first + at, count, device, self._sums_on[at], tasks)
             for at, device in enumerate(self._devices)
         ]
-        return LocalReplicas(tasks, steppers, members, self._stream)
+        return LocalReplicas(tasks, steppers, members, self._readers, survives=self._can_survive)
 
     def _traced(self) -> LocalReplicas:
         replicas = self._new_replicas()
@@ -213,7 +235,9 @@ class MirroredTraining:
         if tasks.is_over:
             raise RegroupedError
         pauses = (self._follows or steps > 0) and self._joining.wants_pause()
-        fits = self._replicas and self._replicas.count in (0, tasks.size)
+        position, _ = self._own_part(self.position)
+        count = self._replicas and self._replicas.count
+        fits = count == 0 or count == tasks.size == len(position.offsets)
         is_stale = tasks.survives and not fits
         steps, pauses, is_stale = messages.total(tasks, [steps, pauses, is_stale])
         if pauses:
@@ -228,12 +252,13 @@ class MirroredTraining:
         if self.position.is_each_readers_own and tasks.size != len(self.position.offsets):
             tasks.give_up("input_fn shares the data among a fixed number of tasks")
             tasks.check()
-        self._replicas_of, self.position = [1] * tasks.size, self.position.among(tasks.size)
-        self._stream = starting.stream_of(self._feed, ReaderState.of(self.position, tasks.rank))
-        if self._replicas and not traces:
-            self._replicas.read_from(self._stream)
-        else:
-            self.close()
+        self._replicas_of, (self.position, numbers) = (
+            [1] * tasks.size,
+            self._own_part(self.position),
+        )
+        self._readers.go_to(self.position, numbers)
+        if traces:
+            self._replicas = None
             replicas = self._traced()
             own = None if tasks.rank else self._read_unlisted(replicas)
             self._load_unlisted(replicas, broadcast.send_values(tasks, own))
@@ -249,22 +274,20 @@ class MirroredTraining:
         counted = first.progress()[0] if first.member.is_shared else 0
         try:
             outcomes = replicas.take_steps(min(steps, self._until - self._step), until_offset)
-            own, rank = outcomes[0], self._tasks.rank
-            offset = max(self.position.offsets[rank], *(each.offset for each in outcomes))
-            if not outcomes[-1].has_rows:
-                offset = self.position.end_epoch * EPOCH
+            own = outcomes[0]
             if not own.has_more and (self._stream.is_even or not (had_read or own.taken)):
                 raise UserError("this task's training input holds no examples")
             self._seconds_for_input += own.seconds_for_input
             waits = {INPUT: self._seconds_for_input, EXCHANGE: replicas.seconds()}
-            offsets, *micros = messages.table(self._tasks, offset, *all_reduce.as_micros(waits))
+            micros = messages.table(self._tasks, *all_reduce.as_micros(waits))
         except RegroupedError:
             self._go_back(first, counted)
             self._ends_epoch = (
                 stops_at_epochs and epoch < self.position.epoch < self.position.end_epoch
             )
             raise
-        self.position, self._step = self.position.at(offsets), self._step + own.taken
+        reached = [own.offset if own.has_rows else ENDED]
+        self._advance(own.taken, first.read_to() if first.member.is_shared else reached)
         self._ends_epoch = stops_at_epochs and own.has_more and self.position.epoch > epoch
         scalars = first.stepper.report(own.logs, summarize=summarize)
         return Steps(
@@ -293,11 +316,15 @@ class MirroredTraining:
         replica.undo()
         steps, reached = replica.progress()
         if steps > counted:
-            left, end, offsets = iter(reached), self.position.end_epoch * EPOCH, []
-            for before, count in zip(self.position.offsets, self._replicas_of, strict=True):
-                own = [next(left) for _ in range(count)]
-                offsets.append(end if own[-1] == ENDED else max(before, *own))
-            self.position, self._step = self.position.at(offsets), self._step + steps - counted
+            self._advance(steps - counted, reached)
+
+    def _advance(self, steps: int, reached: Sequence[int]) -> None:
+        """To each replica's offset. Those of a task with several devices have one reader."""
+        left, end, offsets = iter(reached), self.position.end_epoch * EPOCH, []
+        for reader, before in enumerate(self.position.offsets):
+            own = [next(left) for _ in range(1 if self._can_survive else self._replicas_of[reader])]
+            offsets.append(end if own[-1] == ENDED else max(before, *own))
+        self.position, self._step = self.position.at(offsets), self._step + steps
 
     def halt(self, *, stopping: bool) -> int:
         # A follower holds the state until the leader has saved it, and may have to serve another.
@@ -321,8 +348,7 @@ class MirroredTraining:
         return own.model if is_same and is_large else None
 
     def close(self) -> None:
-        if self._replicas:
-            self._replicas.close()
+        self._readers.close()
         self._replicas = None
 
     def leave(self) -> None:

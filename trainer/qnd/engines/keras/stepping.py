@@ -71,7 +71,7 @@ class Stepper:
     ) -> SplitFunction:
         """For the batch that so many of this spec make, or for any number of rows."""
         self._for_replicas = step or self.step
-        return self._traced(tf.nest.map_structure(lambda x: _times(x, replicas), spec))
+        return self._traced(joined_spec(spec, replicas))
 
     def _traced(self, spec: Any) -> SplitFunction:
         # It is never compiled, but then draws the noise that it would under XLA.
@@ -141,6 +141,11 @@ def can_stay_apart(spec: Any) -> bool:
     return all(
         isinstance(x, tf.TensorSpec) and x.shape.rank and propagation.can_exchange(x) for x in specs
     )
+
+
+def joined_spec(spec: Any, count: int | None) -> Any:
+    """Of one batch that is made of so many of this spec, or of any number."""
+    return tf.nest.map_structure(lambda each: _times(each, count), spec)
 
 
 def _times(spec: Any, replicas: int | None) -> Any:
