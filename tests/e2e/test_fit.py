@@ -21,11 +21,10 @@ parser.add_argument("--epochs", type=int, required=True)
 epochs = parser.parse_args().epochs
 
 
-def hold_until_told(epoch, logs):
-    if epoch == 2 and os.environ.get("QND_IS_LEADER") == "1":
-        print("holding", flush=True)
-        while not os.path.exists("/dev/shm/go"):
-            time.sleep(0.1)
+def crawl_until_told(batch, logs):
+    if os.environ.get("QND_IS_LEADER") == "1" and not os.path.exists("/dev/shm/go"):
+        print("crawling", flush=True)
+        time.sleep(1)
 
 
 print("the script has begun", flush=True)
@@ -34,8 +33,8 @@ x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 y = np.sin(x).sum(axis=1)
 model = keras.Sequential([keras.Input([4]), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
 model.compile(keras.optimizers.SGD(0.02, momentum=0.9), "mse", metrics=["mae"])
-hold = keras.callbacks.LambdaCallback(on_epoch_begin=hold_until_told)
-history = model.fit(x, y, batch_size=32, epochs=epochs, validation_split=0.2, callbacks=[hold])
+crawl = keras.callbacks.LambdaCallback(on_train_batch_end=crawl_until_told)
+history = model.fit(x, y, batch_size=32, epochs=epochs, validation_split=0.2, callbacks=[crawl])
 model.save("model.keras")
 print(history.history["val_mae"][-1])
 """
@@ -54,9 +53,12 @@ def test_a_script_outlives_scaling_and_a_deleted_pod_with_plain_pythons_model(na
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
 
-    def is_holding():
-        assert namespace.status("train").get("phase") not in ("Failed", "Succeeded")
-        return "holding" in namespace.kubectl("logs", "train-master-0", check=False)
+    def await_line(text):
+        def is_said():
+            assert namespace.status("train").get("phase") not in ("Failed", "Succeeded")
+            return text in namespace.kubectl("logs", "train-master-0", check=False)
+
+        wait_until(is_said, text, timeout=300)
 
     def uids():
         return {name: pod["metadata"]["uid"] for name, pod in namespace.pods("train").items()}
@@ -65,22 +67,25 @@ def test_a_script_outlives_scaling_and_a_deleted_pod_with_plain_pythons_model(na
     namespace.kubectl("label", "namespace", namespace.name, level)
     (tmp_path / "train.py").write_text(SCRIPT)
 
-    submitted = user("submit", "train.py", "--fit", "--workers=2", "--", "--epochs=4")
+    submitted = user("submit", "train.py", "--fit", "--workers=1", "--", "--epochs=60")
     assert "warning" not in submitted
-    plain = subprocess.check_output([sys.executable, "train.py", "--epochs=4"], cwd=tmp_path)
-    wait_until(is_holding, "half of the epochs", timeout=300)
+    plain = subprocess.check_output([sys.executable, "train.py", "--epochs=60"], cwd=tmp_path)
+    await_line("crawling")
     scaled = qnd("-n", namespace.name, "scale", "train", "--ps=1", env=namespace.cluster.env)
     assert (scaled.returncode, "cannot use ps" in scaled.stderr) == (2, True)
     before = uids()
+    namespace.kubectl("delete", "secret", "--all")
+    user("scale", "train", "--workers=2")
+    await_line("worker-1 has joined: 3 of 3 tasks train on")
+    assert uids().items() > before.items()
     user("scale", "train", "--workers=1")
-    wait_until(lambda: "2 of 2 tasks train on" in namespace.logs("train-master-0"), "the new size")
+    await_line("worker-1 has left: 2 of 2 tasks train on")
     namespace.kubectl("delete", "pod", "train-worker-0", "--wait=false")
-    lost = before["train-worker-0"]
-    wait_until(lambda: uids().get("train-worker-0", lost) != lost, "its successor", timeout=300)
+    await_line("worker-0 has joined: 2 of 2 tasks train on")
     namespace.kubectl("exec", "train-master-0", "--", "touch", "/dev/shm/go")
 
     status = namespace.wait_for_job("train", "Succeeded", timeout=300)
-    assert (status["disruptions"], status["failures"], status["progress"]["step"]) == (1, 0, 40)
+    assert (status["disruptions"], status["failures"], status["progress"]["step"]) == (1, 0, 600)
     assert {name for name, uid in uids().items() if before[name] != uid} == {"train-worker-0"}
     assert namespace.logs("train-master-0").count("the script has begun") == 1
     assert "resumedFromStep" not in status
@@ -95,9 +100,9 @@ def test_a_script_outlives_scaling_and_a_deleted_pod_with_plain_pythons_model(na
     expected = weights(tmp_path / "model.old1.keras")
     np.testing.assert_allclose(weights(tmp_path / "model.keras"), expected, rtol=0, atol=1e-4)
 
-    user("submit", "train.py", "--resume", "--workers=0", "--", "--epochs=5")
+    user("submit", "train.py", "--resume", "--workers=0", "--", "--epochs=61")
     further = namespace.wait_for_job("train", "Succeeded", timeout=300)
-    assert (further["resumedFromStep"], further["progress"]["step"]) == (40, 50)
+    assert (further["resumedFromStep"], further["progress"]["step"]) == (600, 610)
 
     user("delete", "train")
     user("pull", "train", "again")

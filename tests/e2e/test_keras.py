@@ -7,9 +7,11 @@ from cluster import on_node, wait_until
 DATA = "examples/data/fashion-mnist"
 
 
-@pytest.mark.parametrize("ps", [0, 1], ids=["all-reduce", "ps"])
+@pytest.mark.parametrize(
+    ("ps", "in_place"), [(0, True), (0, False), (1, False)], ids=["survivors", "all anew", "ps"]
+)
 @pytest.mark.thorough
-def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps):
+def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps, in_place):
     args = [f"--train_file={DATA}/train-*", f"--eval_file={DATA}/eval-*", "--filters=8"]
     namespace.apply_job(
         "cnn",
@@ -17,6 +19,7 @@ def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps):
         args=[*args, "--train_steps=500", "--decay_steps=500"],
         master={"template": on_node(cluster.nodes[0])},
         ps={"replicas": ps},
+        runPolicy={"restartInPlace": in_place},
         # The only one, so that no step can be taken until it has been replaced.
         worker={"replicas": 1, "template": on_node(cluster.nodes[-1])},
     )
@@ -34,6 +37,9 @@ def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps):
     if ps:
         assert status["attempt"] == 1
         assert "worker-0 has rejoined" in namespace.logs("cnn-master-0")
+    elif in_place:
+        assert (status["attempt"], "resumedFromStep" in status) == (1, False)
+        assert "worker-0 has joined: 2 of 2 tasks train on" in namespace.logs("cnn-master-0")
     else:
         assert status["resumedFromStep"] > 0
     pods = namespace.pods("cnn")
