@@ -23,6 +23,10 @@ def secret(job: TFQndJob) -> Json:
     return body | {"stringData": {_KEY: secrets.token_hex(32)}}
 
 
+def waits_for_secret(job: TFQndJob, task: TaskState) -> bool:
+    return bool(task.blocker and f'secret "{_secret_name(job)}"' in task.blocker.message)
+
+
 def pod_fields(job: TFQndJob, *, leads: bool) -> Json:
     """To be laid under the user's templates."""
     container: Json = {"name": names.CONTAINER, "env": []}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from qnd_api.job import TFQndJob
 from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import DEPLOYMENTS, PODS, SECRETS
+from qnd_api.model import Json
 from qnd_api.status import JobStatus, Lack
 from qnd_api.tasks import Cause, Role, TaskId, TaskState
 from qnd_operator import blockers, peers, quotas
@@ -27,7 +28,7 @@ MAX_RETRY_SECONDS = 5.0
 
 
 class Provisioner:
-    """What it remembers only saves requests, and may all be lost."""
+    """What it remembers only saves requests and restarts, and may all be lost."""
 
     def __init__(
         self, client: ApiClient, settings: Settings, cache: Cache, events: EventWriter, key: JobKey
@@ -41,7 +42,8 @@ class Provisioner:
         self._retry_at, self._retry_delay = 0.0, FIRST_RETRY_SECONDS
         self._provided_for: tuple[object, ...] | None = None
         self._disks = Disks()
-        self._has_secret = False
+        # The Secret, if this operator has made it. Running tasks know no other.
+        self._secret: Json | None = None
 
     @property
     def retry_at(self) -> float | None:
@@ -65,6 +67,8 @@ class Provisioner:
         known = (self.blocker, self.refusal)
         try:
             await self._provide_dependents(job, before, tasks)
+            if start or any(peers.waits_for_secret(job, task) for task in tasks):
+                await self._create_secret(job, tasks)
             await self._create_pods(job, start[:PODS_PER_TURN])
         except BlockedError as error:
             self.blocker, self.refusal = error.cause, error.lack
@@ -111,7 +115,6 @@ class Provisioner:
     async def _create_pods(self, job: TFQndJob, tasks: Sequence[TaskId]) -> None:
         if not tasks:
             return
-        await self._create_secret(job)
         builder = PodBuilder(job, self._settings, self._disks)
         # While they are being refused, one refusal says as much as many.
         if self.blocker:
@@ -119,21 +122,25 @@ class Provisioner:
         rest = tasks[1:] if self.blocker else tasks
         await all_of(self._create_pod(job, builder, task) for task in rest)
 
-    async def _create_secret(self, job: TFQndJob) -> None:
-        if self._has_secret or not peers.needs_secret(job):
+    async def _create_secret(self, job: TFQndJob, tasks: Sequence[TaskState]) -> None:
+        """Only by trying can it tell whether somebody has deleted it."""
+        if not peers.needs_secret(job):
             return
-        body = peers.secret(job)
+        body = self._secret or peers.secret(job)
         try:
             await self._client.create(SECRETS.path(self._key.namespace), body)
         except ApiError as error:
             # A quota is asked before the name is looked up, and may be full with this very one.
             state = job.status.planner_state
             may_exist = error.code == 403 and "quota" in str(error)
-            if may_exist and (state.has_run or state.created):
+            if may_exist and (self._secret or state.has_run or state.created):
                 return
             if not error.is_about_a_taken_name:
                 raise blockers.explain(error, "Secret", body["metadata"]["name"]) from None
-        self._has_secret = True
+            return
+        if not self._secret and any(task.running and not task.stopping for task in tasks):
+            self._events.post(job, _new_secret(body["metadata"]["name"]))
+        self._secret = body
 
     async def _create_pod(self, job: TFQndJob, builder: PodBuilder, task: TaskId) -> None:
         key, name = self._key, job.pod_name(task.name)
@@ -166,6 +173,13 @@ def _node_of_output(tasks: Sequence[TaskState]) -> str | None:
 def _board_may_start(status: JobStatus) -> bool:
     """Started first, it would take the disk to a node where the leader may not fit."""
     return bool(status.planner_state.leader_node or status.planner_state.has_run or status.ended)
+
+
+def _new_secret(name: str) -> Event:
+    trouble = "tasks that were running cannot meet new ones: delete their pods"
+    return Event(
+        "NewSecret", f"Secret {name} was gone and has a new value, so {trouble}", is_warning=True
+    )
 
 
 def _one_node(claim: str) -> Event:

@@ -93,6 +93,29 @@ def test_a_new_operator_keeps_the_secret_of_a_running_job(lab, error):
     )
 
 
+@pytest.mark.parametrize("is_new_operator", [False, True])
+@pytest.mark.parametrize("is_waiting", [False, True])
+def test_a_deleted_secret_is_made_again_for_the_next_task(lab, is_new_operator, is_waiting):
+    lab.submit(**IN_PLACE)
+    lab.settle()
+    (before,) = secrets(lab)
+    lab.api.remove(SECRETS.path("lab", name := before["metadata"]["name"]))
+    if is_new_operator:
+        lab.restart_operator()
+
+    if is_waiting:
+        state = {"reason": "CreateContainerConfigError", "message": f'secret "{name}" not found'}
+        container = {"name": names.CONTAINER, "state": {"waiting": state}}
+        lab.change("job-worker-0", phase="Pending", containerStatuses=[container])
+    else:
+        lab.exit("job-worker-0", 137)
+    lab.settle(10)
+
+    (after,) = secrets(lab)
+    assert (after["stringData"] != before["stringData"]) == is_new_operator
+    assert ("NewSecret" in lab.events) == is_new_operator
+
+
 @pytest.mark.parametrize(
     ("error", "has_run", "reason"),
     [
