@@ -96,7 +96,7 @@ class Launcher:
             self._hosts.setdefault(task.role.value, []).append(address_of(task))
 
     def complete(self, container: Json, task: TaskId, *, result_file: str) -> Json:
-        container = _with_assignments(self._job, container, task.role)
+        container = with_assignments(self._job, container, task.role)
         flags = self._flags(container, task) if gets_flags(self._job.spec, container) else {}
         args = container.get("args", []) + [
             escape(f"--{flag}={value}")
@@ -175,13 +175,13 @@ def sweep_of(job: TFQndJob) -> str | None:
     return job.spec.sweep.name if job.spec.sweep else job.metadata.labels.get(names.SWEEP_LABEL)
 
 
-def _with_assignments(job: TFQndJob, container: Json, role: Role) -> Json:
+def with_assignments(job: TFQndJob, container: Json, role: Role) -> Json:
     if not (given := job.assignments):
         return container
     words = [escape(each.word) for each in given if each.word]
     values = {each.name: escape(each.value) for each in given if each.target == Target.VARIABLE}
     others = [each for each in container.get("env", []) if each.get("name") not in values]
-    changed = container | {
+    changed: Json = container | {
         "args": container.get("args", []) + words,
         "env": [{"name": name, "value": value} for name, value in values.items()] + others,
     }

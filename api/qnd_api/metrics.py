@@ -4,13 +4,15 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # A job's status must stay small, whatever a program prints.
 MAX_METRICS = 32
 MAX_METRIC_NAME_LENGTH = 63
 _MAX_FILE_LENGTH = 200
 _LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "entropy", "perplexity")
+# In a job's output, where the script may keep a history.json of its own.
+HISTORY_FILE = "qnd_history.json"
 
 VALIDATION, TRAINING, TEST = "validation", "training", "test"
 # Before a name, as Keras has the first in a History.
@@ -118,7 +120,20 @@ def natural_mode(metric: str) -> str:
     return "min" if any(word in metric.lower() for word in _LOWER_IS_BETTER) else "max"
 
 
-def find(metric: str, metrics: Mapping[str, float], source: MetricsSource | None) -> float | None:
-    """`val_loss` is the `loss` only if that was measured on validation data."""
-    data = source.data if source else VALIDATION
-    return metrics.get(metric, metrics.get(metric.removeprefix(PREFIXES.get(data or "", ""))))
+class Goal(NamedTuple):
+    """What jobs are ranked by."""
+
+    mode: str
+    metric: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Goal":
+        mode, _, metric = text.partition(":")
+        return cls(mode, metric)
+
+    def value_in(
+        self, metrics: Mapping[str, float] | None, source: MetricsSource | None
+    ) -> float | None:
+        """`val_loss` is the `loss` only if that was measured on validation data."""
+        found, prefix = metrics or {}, PREFIXES.get((source and source.data) or VALIDATION, "")
+        return found.get(self.metric, found.get(self.metric.removeprefix(prefix)))

@@ -4,7 +4,7 @@ import ast
 import re
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from qnd_api.errors import Error
 SUFFIX = ".ipynb"
 # Cell magics whose body is for a shell, and those whose body is Python.
 SHELL_MAGICS = ("bash", "sh", "shell", "sx", "system", "!")
-_PYTHON_MAGICS = ("capture", "time", "timeit", "prun")
+PYTHON_MAGICS = ("capture", "time", "timeit", "prun")
 
 _PIP = re.compile(
     r"(?:^|(?<=[;&|(]))[ \t]*(?:sudo +)?(?:(?:\S*/)?pip[\d.]*|\S+ +-m +pip|uv +pip) +(?:-\S+ +)*"
@@ -54,7 +54,7 @@ class Cell:
     @property
     def tree(self) -> ast.Module:
         """With the cell's own line numbers. Empty if it is no Python."""
-        return ast.increment_lineno(_tree(self.text), self.lines_before(self.text))
+        return ast.increment_lineno(tree_of(self.text), self.lines_before(self.text))
 
     def lines_before(self, part: str) -> int:
         """IPython drops the lines before a cell's code, or before a cell magic's body."""
@@ -102,6 +102,11 @@ def read_cells(path: Path) -> list[Cell]:
     for cell in cells:
         _refuse_hosted_imports(cell)
     return cells
+
+
+def source_of(cells: Iterable[Cell]) -> bytes:
+    """As one script, in which a notebook's outputs and text have no part."""
+    return "".join(cell.python for cell in cells).encode(errors="backslashreplace")
 
 
 def without_outputs(path: Path) -> bytes:
@@ -164,7 +169,7 @@ def _commands(text: str) -> Iterator[str]:
     """What a cell gives to a shell."""
     if text.strip().startswith("pip ") and "\n" not in text.strip():  # IPython reads it as `%pip`.
         yield text
-    calls = (node for node in ast.walk(_tree(text)) if isinstance(node, ast.Call))
+    calls = (node for node in ast.walk(tree_of(text)) if isinstance(node, ast.Call))
     for call in sorted(calls, key=lambda node: node.lineno):
         owner, _, method = ast.unparse(call.func).rpartition(".")
         words = [str(each.value) for each in call.args if isinstance(each, ast.Constant)]
@@ -175,7 +180,7 @@ def _commands(text: str) -> Iterator[str]:
                 yield f"{name} {line}"
             case ["run_cell_magic", name, _, body] if name in SHELL_MAGICS:
                 yield body
-            case ["run_cell_magic", name, _, body] if name in _PYTHON_MAGICS:
+            case ["run_cell_magic", name, _, body] if name in PYTHON_MAGICS:
                 yield from _commands(body)
 
 
@@ -188,7 +193,7 @@ def _as_python(text: str) -> str:
         return ""
 
 
-def _tree(text: str) -> ast.Module:
+def tree_of(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(_as_python(text))

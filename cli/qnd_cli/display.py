@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from qnd_api import names
+from qnd_api.errors import Error
+from qnd_api.metrics import for_json
 from qnd_api.model import Json
-from qnd_client.console import describe_metrics, describe_size
+from qnd_client.console import describe_metrics, describe_phase, describe_size, describe_source
 from qnd_client.manifests.scalars import to_yaml
 
 if TYPE_CHECKING:
-    from qnd_client.jobs.comparison import Row
+    from qnd_client.jobs.comparison import Mode, Row
     from qnd_client.transfer.claim_files import DirectoryEntry
 
 _PHASE_STYLES = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Restarting": "yellow"}
@@ -52,7 +54,7 @@ def _summary(job: Json) -> Json:
     return {
         "NAMESPACE": _place(metadata),
         "NAME": metadata["name"],
-        "PHASE": status.get("phase", "Pending"),
+        "PHASE": describe_phase(status),
         "READY": status.get("ready", "-"),
         "STEP": _step(status),
         "LOSS": status.get("progress", {}).get("loss", "-"),
@@ -78,7 +80,11 @@ def print_status(job: Json) -> None:
         "Rate": rate and f"{rate:g} examples a second",
         "Advice": needed and f"fewer workers would do: {needed} task trains this model as fast",
         "Checkpoint": status.get("checkpointStep"),
+        "Values": " ".join(
+            [*status.get("trial", {}).get("values", ()), *job["spec"].get("set", ())]
+        ),
         "Metrics": describe_metrics(status.get("metrics")),
+        "Metrics from": describe_source(status),
         **{
             role.capitalize(): ", ".join(f"{n} {state}" for state, n in counts.items() if n)
             for role, counts in status.get("roles", {}).items()
@@ -91,17 +97,46 @@ def print_status(job: Json) -> None:
         click.echo(f"  {line}")
 
 
-def print_comparison(rows: Sequence["Row"], form: str | None = None) -> None:
-    if form:
-        click.echo(json.dumps(list(map(dataclasses.asdict, rows)), indent=2))
-        return
+def print_comparison(
+    jobs: Sequence[Json],
+    *,
+    by: str | None = None,
+    mode: "Mode | None" = None,
+    output: str | None = None,
+    plot: bool | None = None,
+) -> None:
+    from qnd_client.jobs import comparison
+
+    rows, goal = comparison.compare(jobs, by, mode), comparison.goal_of(jobs, by, mode)
+    if plot and not goal:
+        raise Error("say which metric to plot with --by METRIC")
+    if output == "name":
+        click.echo("\n".join(row.name for row in rows))
+    elif output:
+        click.echo(json.dumps(list(map(_as_json, rows)), indent=2))
+    else:
+        _print_rows(_as_table(rows))
+        if goal and (plot or (plot is None and comparison.goal_of(jobs, None, None))):
+            from qnd_cli import plots
+
+            plots.print_trials(rows, goal)
+
+
+def _as_json(row: "Row") -> Json:
+    metrics = {name: for_json(value) for name, value in row.metrics.items()}
+    return dataclasses.asdict(row) | {"metrics": metrics}
+
+
+def _as_table(rows: Sequence["Row"]) -> list[list[object]]:
     flags, metrics = list(rows[0].flags), list(dict.fromkeys(n for r in rows for n in r.metrics))
-    table: list[list[object]] = [["NAME", "PHASE", "STEP", *flags, *metrics]]
+    sources = ["FROM"] * any(str(row.source or "") for row in rows)
+    table: list[list[object]] = [["NAME", "PHASE", "STEP", *flags, *metrics, *sources]]
     for row in rows:
         values = [f"{row.metrics[name]:.5g}" if name in row.metrics else None for name in metrics]
         cells = [row.name, row.phase, row.step, *row.flags.values(), *values]
+        cells += [str(row.source or "") or None for _ in sources]
         table.append(["-" if cell is None else cell for cell in cells])
-    _print_rows(table)
+    return table
 
 
 def print_claims(claims: Sequence[Json], jobs: Sequence[Json], namespace: str) -> None:

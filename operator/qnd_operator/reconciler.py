@@ -1,5 +1,7 @@
 """One level-triggered reconcile: observe a job's pods, plan, write the status, then act."""
 
+import asyncio
+import importlib
 import logging
 import time
 from collections.abc import Callable
@@ -33,6 +35,8 @@ RECHECK_SECONDS = 5.0
 # How often one that waits its turn looks at the others.
 QUEUE_SECONDS = 2.0
 _KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
+# The planner would load it in the event loop, which would hold up all jobs for a second.
+_SEARCH = "qnd_api.search"
 
 
 @dataclass
@@ -73,6 +77,8 @@ class Reconciler:
         except ValidationError as error:
             await self._report_unreadable(key, body, error)
             return None
+        if job.spec.sweep and job.spec.sweep.goal:
+            await asyncio.to_thread(importlib.import_module, _SEARCH)
         state = self._state_of(key, job)
         provisioner = state.provisioner
 
@@ -88,6 +94,7 @@ class Reconciler:
             capacity=await self._resource_queue.capacity(key, job, provisioner.refusal),
             fenced=self._leader_is_silent(tasks) and await fencing.is_fenced(self._client, job),
             held=not tasks and self._cache.sweeps.holds(key),
+            siblings=lambda: self._cache.sweeps.siblings(key),
         )
         before, job.status = job.status, decided.status
         must_ask_again = await requirements.record(self._client, job, tasks)

@@ -15,7 +15,7 @@ from qnd_client.submission.request import ClusterRequest
 def submit(tmp_path, monkeypatch):
     """Gives the spec without its defaults. Each call replaces the jobs of the calls before."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").touch()
+    (tmp_path / "train.py").write_text("import argparse")
     (tmp_path / "needs.txt").touch()
     stored = {}
 
@@ -95,8 +95,25 @@ def test_a_sweep_that_grows_gives_its_new_job_the_options_of_the_old(submit):
 
     spec = submit(sweep="rate=1,2,3", replace=True)
 
-    assert (spec["args"], spec["output"]) == (["-v", "--rate=3"], {"url": "s3://a/b/3"})
+    assert (spec["args"], spec["set"], spec["output"]) == (
+        ["-v"],
+        ["--rate=3"],
+        {"url": "s3://a/b/3"},
+    )
     assert (spec["worker"]["replicas"], spec["sweep"]["maxParallel"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("how", "kept"), [({"resume": True}, ["--rate=0.5"]), ({"fresh": True}, None)]
+)
+def test_a_trial_that_goes_on_from_its_output_keeps_its_values(submit, how, kept):
+    search = {"sweep": "rate=0.0..1.0", "trials": 2, "goal": "min:loss"}
+    submit(**search)
+    submit.stored["train-00"]["status"]["trial"] = {"values": ["--rate=0.1"]}
+    submit.stored["train-01"]["status"]["trial"] = {"values": ["--rate=0.5"]}
+
+    assert submit(**search, **how).get("set") == kept
+    assert "set" not in submit(**search | {"trials": 3}, **how)
 
 
 @pytest.mark.parametrize(

@@ -121,8 +121,7 @@ def test_a_sweep_gives_each_job_its_own_name_and_output(project):
     found = objects(dry_run("--template", str(base), "--name=s", "--sweep=rate=0.1,1e-3"), project)
 
     jobs = [
-        (j["metadata"]["name"], j["spec"]["args"], j["spec"]["output"]["subPath"])
-        for j in found[2:]
+        (j["metadata"]["name"], j["spec"]["set"], j["spec"]["output"]["subPath"]) for j in found[2:]
     ]
     assert jobs == [("s-0-1", ["--rate=0.1"], "s/0-1"), ("s-1e-3", ["--rate=1e-3"], "s/1e-3")]
 
@@ -155,7 +154,7 @@ def test_a_manifest_ships_its_folder_if_its_script_is_there(project, spec, ships
         ("--memory=4", "write a size such as"),
         ("--memory=4GB", "--memory: '4GB' is not a quantity"),
         ("--env=NO_SUCH_VARIABLE", "give NAME=VALUE"),
-        ("--sweep=rate", "expected FLAG=A,B,C"),
+        ("--sweep=rate", "expected NAME=A,B,C"),
         ("--sweep=a=" + "1," * 100 + "1", "at most 100 jobs"),
         ("--name=A", "metadata.name: 'A' must start"),
         ("--workers=500", "at most 500"),
@@ -175,9 +174,9 @@ def test_fit_runs_the_script_with_only_its_own_arguments(project):
     result = dry_run("--fit", "--workers=2", "--gpus=1", "--sweep=rate=1,2", "--", "--own", "3")
 
     specs = [job["spec"] for job in objects(result, project)[2:]]
-    assert [(spec["command"], spec["args"], spec["injectFlags"]) for spec in specs] == [
-        ([*FIT, "My_Train.py"], ["--own", "3", f"--rate={rate}"], False) for rate in (1, 2)
-    ]
+    assert [
+        (spec["command"], spec["args"], spec["set"], spec["injectFlags"]) for spec in specs
+    ] == [([*FIT, "My_Train.py"], ["--own", "3"], [f"--rate={rate}"], False) for rate in (1, 2)]
     assert result.stderr == ""
 
 

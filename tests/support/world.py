@@ -27,7 +27,7 @@ class World:
         self.job = make_job(**{role: {"replicas": n} for role, n in counts.items()} | spec)
         self.tasks = {}
         self.now = NOON
-        self.fenced, self.capacity = False, None
+        self.fenced, self.capacity, self.siblings = False, None, tuple
         self._uids = itertools.count()
 
     @classmethod
@@ -55,6 +55,7 @@ class World:
             blocker=blocker,
             capacity=self.capacity,
             fenced=self.fenced,
+            siblings=self.siblings,
         )
         # Through JSON, so that nothing is remembered that the API server would not keep.
         self.job.status = type(result.status).model_validate(result.status.to_json())

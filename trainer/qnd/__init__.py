@@ -18,6 +18,7 @@ from qnd.contracts.spec import EstimatorSpec, ModeKeys, ModelFnOps
 from qnd.estimator.estimator import Estimator
 from qnd.estimator.experiment import EvalSpec, TrainSpec, train_and_evaluate
 from qnd.process import exits, open_files, quiet
+from qnd.process.results import report
 from qnd.training.exporters import FinalExporter, LatestExporter
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "fit",
     "from_keras",
     "inputs",
+    "report",
     "train_and_evaluate",
 ]
 

@@ -69,7 +69,20 @@ _job_options = together(
         "--no-requirements", is_flag=True, help="Leave out requirements.txt and pyproject.toml."
     ),
     click.option("--template", type=FILE, help="A pod template, or a TFQndJob to start from."),
-    list_option("--sweep", metavar="FLAG=A,B,C", help="Start a job for each value of the flag."),
+    list_option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Give a value to a top-level constant, or to env:NAME or arg:KEY.",
+    ),
+    list_option(
+        "--sweep",
+        metavar="NAME=A,B,C",
+        help="Start a job for each value of a flag, a constant, env:NAME or arg:KEY. With --trials,"
+        " also NAME=LOW..HIGH or NAME=log:LOW..HIGH.",
+    ),
+    count_option("--trials", least=1, help="Search the sweep's values with N jobs."),
+    click.option("--goal", metavar="min|max:METRIC", help="What the sweep is after."),
+    click.option("--prune", is_flag=True, help="Stop trials that fall behind the others."),
     count_option("--max-parallel", least=1, help="Run at most N of the sweep's jobs at once."),
     click.option("--model", metavar="JOB", help="Infer or evaluate with that job's model."),
     click.option("--fresh", is_flag=True, help="Delete the job's output, and start at step 0."),
@@ -158,7 +171,6 @@ def submit(
 def run(words: tuple[str, ...], module: str | None, dry_run: bool, **options: Any) -> None:
     """Run a script, a module or a manifest as processes on this machine."""
     from qnd_cli import display
-    from qnd_client.jobs import comparison
     from qnd_client.local import launch
     from qnd_client.submission.request import LocalRequest
 
@@ -175,5 +187,5 @@ def run(words: tuple[str, ...], module: str | None, dry_run: bool, **options: An
     code = launch.run(found)
     has_metrics = any(each.job.status.metrics for each in found)
     if request.sweep and has_metrics and code < exit_codes.SIGNAL_BASE:
-        display.print_comparison(comparison.compare([each.manifest() for each in found]))
+        display.print_comparison([each.manifest() for each in found])
     raise SystemExit(code)

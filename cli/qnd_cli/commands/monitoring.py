@@ -137,22 +137,20 @@ def board(jobs: tuple[str, ...], sweep: str | None, port: int | None, no_browser
     help="Which end is best. By default min for a loss or an error, else max.",
 )
 @click.option(
+    "--plot/--no-plot",
+    default=None,
+    help="Plot the metric against each value that differs. On for a sweep with a --goal.",
+)
+@click.option(
     "-o", "--output", type=click.Choice(["json", "name"]), help="Print in this format, for scripts."
 )
 @scope_options
-def compare(
-    jobs: tuple[str, ...], sweep: str | None, by: str | None, mode: Any, output: str | None
-) -> None:
-    """Show the flags in which jobs differ, and their evaluations' metrics."""
+def compare(jobs: tuple[str, ...], sweep: str | None, **options: Any) -> None:
+    """Show the values in which jobs differ, and their results."""
     from qnd_cli import display
-    from qnd_client.jobs.base import Sweep
     from qnd_client.jobs.selection import select
 
-    rows = Sweep(select(scope(), jobs, sweep)).compare(by, mode)
-    if output == "name":
-        click.echo("\n".join(row.name for row in rows))
-    else:
-        display.print_comparison(rows, output)
+    display.print_comparison([job.manifest() for job in select(scope(), jobs, sweep)], **options)
 
 
 @click.command("exec")

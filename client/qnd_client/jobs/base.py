@@ -1,13 +1,16 @@
 """What jobs on a cluster and on this machine have in common."""
 
 import abc
+import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from qnd_api import records
 from qnd_api.errors import Error
 from qnd_api.folders import ReadableFolder
+from qnd_api.metrics import HISTORY_FILE
 from qnd_api.model import Json
 from qnd_api.status import JobStatus
 from qnd_client.jobs import comparison
@@ -35,6 +38,18 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Wait until it has succeeded or failed. Raises `TimedOutError` after `timeout` seconds."""
+
+    def history(self) -> list[dict[str, float | None]]:
+        """A row for each epoch, evaluation and report so far, as `pandas.DataFrame` takes them."""
+        with self.output_files() as files:
+            stored = records.parse(files.read(HISTORY_FILE) or b"") or {}
+        rows = stored.get("rows", ())
+        columns = dict.fromkeys(name for row in rows for name in row)
+        # JSON has NaN as text.
+        return [
+            columns | {name: float(x) if isinstance(x, str) else x for name, x in row.items()}
+            for row in rows
+        ]
 
     def logs(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> str:
         """The tasks' logs so far, merged, from all attempts."""
@@ -101,11 +116,17 @@ class Sweep(tuple[Job, ...]):
         """Best first by a metric, which improves as its name suggests, or else as `mode` says."""
         return comparison.compare([job.manifest() for job in self], by, mode)
 
-    def best(self, by: str, mode: comparison.Mode | None = None) -> Job:
-        """The job that has succeeded with the best value of the metric `by`."""
-        first = self.compare(by, mode)[0]
-        if first.phase != "Succeeded":
-            raise Error(f"no job with the metric {by} has succeeded yet: wait for the sweep")
+    def best(self, by: str | None = None, mode: comparison.Mode | None = None) -> Job:
+        """The job that has succeeded with the best value of the metric `by`, or of the goal."""
+        jobs = [job.manifest() for job in self]
+        if (goal := comparison.goal_of(jobs, by, mode)) is None:
+            raise Error("this sweep has no goal: say by which metric, as in best('accuracy')")
+        first = comparison.compare(jobs, by, mode)[0]
+        if first.phase != "Succeeded" or math.isnan(first.value(goal)):
+            advice = "each has failed or has a loss that is not finite"
+            if not all(JobStatus.model_validate(job.get("status", {})).ended for job in jobs):
+                advice = "wait for the sweep"
+            raise Error(f"no job with the metric {goal.metric} has succeeded yet: {advice}")
         return next(job for job in self if job.name == first.name)
 
     def delete(self, *, with_output: bool = False) -> None:

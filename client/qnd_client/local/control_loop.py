@@ -10,6 +10,7 @@ from qnd_api.job import TFQndJob
 from qnd_api.planner import Plan, plan
 from qnd_api.status import JobStatus, Phase
 from qnd_api.tasks import TaskId
+from qnd_client.local import records
 from qnd_client.local.processes import TaskProcess
 from qnd_client.local.programs import ForkServers, LocalResources, program_of
 from qnd_client.local.records import Record
@@ -39,7 +40,8 @@ class ControlLoop:
             while not self._is_over():
                 self._changed.clear()
                 now = datetime.now(UTC)
-                decided = plan(self._job, [p.state for p in self._processes.values()], now)
+                tasks = [process.state for process in self._processes.values()]
+                decided = plan(self._job, tasks, now, siblings=self._siblings)
                 self._announce(self._job.status, decided.status)
                 self._store(decided.status)
                 await self._act(decided)
@@ -50,6 +52,10 @@ class ControlLoop:
         finally:
             self._kill_all()
             self._servers.close()
+
+    def _siblings(self) -> list[TFQndJob]:
+        own = self._record
+        return [each.job for each in records.of_sweep(own) if each.folder != own.folder]
 
     def _store(self, status: JobStatus) -> None:
         self._job.status = status

@@ -12,7 +12,14 @@ from qnd_api import install_packages, names, supervision, variables
 from qnd_api.errors import Error
 from qnd_api.fork_server import ForkServer
 from qnd_api.job import TFQndJob
-from qnd_api.launch import Launcher, expand, trainer_container, user_template, uses_trainer
+from qnd_api.launch import (
+    Launcher,
+    expand,
+    trainer_container,
+    user_template,
+    uses_trainer,
+    with_assignments,
+)
 from qnd_api.model import Json
 from qnd_api.tasks import TaskId
 from qnd_client.local import reaper
@@ -50,6 +57,7 @@ def program_of(job: TFQndJob, task: TaskId, here: LocalResources, *, result_file
         raise Error("`qnd run` uses no image, so the job needs a spec.command")
     launcher = Launcher(job, address_of=here.ports.address_of, output_dir=here.output_dir)
     completed = launcher.complete(container, task, result_file=str(result_file))
+    container = with_assignments(job, container, task.role)
     folders = here.folders | {names.OUTPUT_PATH: here.output_dir}
 
     # Only the user's words name a pod's paths. Ours are this machine's already.

@@ -62,6 +62,17 @@ def sources(folder: Path, script: Path) -> Iterator[tuple[str, ast.Module]]:
             yield os.path.relpath(path.resolve(), folder.resolve()), module
 
 
+def texts(folder: Path, script: Path) -> list[bytes]:
+    """A program's own code, and then that of all modules of the project which it may import."""
+    roots, own, starts = _roots(folder, script), [], [folder / script]
+    if notebooks.is_notebook(script):
+        cells = notebooks.read_cells(folder / script)
+        names = (parts for cell in cells for _, parts in _imports(cell.tree))
+        starts = [file for parts in names for root in roots for file in _files_of(root, parts)]
+        own = [notebooks.source_of(cells)]
+    return [*own, *(source for _, source, _ in _modules(starts, roots))]
+
+
 def sure_imports(tree: ast.Module) -> Iterator[ast.Import | ast.ImportFrom]:
     """Any in a `try`, a `with`, an `if` or a function may be optional, or never be reached."""
     for node in tree.body:

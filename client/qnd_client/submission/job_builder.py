@@ -34,6 +34,7 @@ from qnd_client.submission import (
 )
 from qnd_client.submission.import_analysis import fit_hint, imports_qnd
 from qnd_client.submission.request import JobRequest
+from qnd_client.submission.targets import Targets
 
 # From a job's metadata to the job of that name that it will replace.
 Earlier = Callable[[Json], Json | None]
@@ -127,6 +128,7 @@ def build(
     """
     if request.fresh and request.resume:
         raise Error("give --fresh to start at step 0, or --resume to go on, not both")
+    sweeps.check(request)
     template, pod_template = overrides.read_template(
         Path(request.template) if request.template else None
     )
@@ -159,9 +161,10 @@ def build(
         )
         spec = packages.with_options(spec, listed, wanted, request)
         spec = overrides.extended(spec, model(request.model) if request.model else {})
-        for variant in sweeps.variants(
-            manifest | {"spec": spec}, request.sweep, request.max_parallel
-        ):
+        targets = Targets(source.folder, script)
+        for variant in sweeps.variants(manifest | {"spec": spec}, request, targets):
+            if request.trials and not request.fresh:
+                variant = sweeps.keep_drawn(variant, earlier(variant["metadata"]))
             job = parse_job(Document("the job that these options describe", variant, {}))
             fit_jobs.check_fit(job.spec, asked=request.fit)
             if (request.resume or keeps_flags) and runs_fit(leader_container(job.spec)):
@@ -173,6 +176,7 @@ def build(
             jobs.append(job)
             written.append(own["spec"])
             scripts.append(script)
+        warnings += targets.warnings
         if old:
             notes.append(_describe_kept(jobs[-1], manifest["metadata"]["name"], args))
         if source.folder and (hint := fit_hint(jobs[-1].spec, source.folder, script)):
@@ -227,9 +231,9 @@ def _earlier(metadata: Json, request: JobRequest, earlier: Earlier) -> Json | No
     """For a sweep, any one of its jobs stands for all."""
     if not request.sweep:
         return earlier(metadata)
-    for slug in sweeps.settings(metadata["name"], request.sweep):
+    for slug in sweeps.slugs(metadata["name"], request):
         if old := earlier(metadata | {"name": f"{metadata['name']}-{slug}"}):
-            return sweeps.shared_part(old, request.sweep)
+            return sweeps.shared_part(old)
     return None
 
 

@@ -1,12 +1,14 @@
 """What a user asks for, in the words of the command's options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
+
+from qnd_api.axes import Axis
 
 
 def _as_words(given: Any) -> Any:
@@ -19,6 +21,27 @@ def _as_words(given: Any) -> Any:
 
 def _as_text(given: Any) -> Any:
     return [str(word) for word in given] if isinstance(given, list | tuple) else given
+
+
+def _as_assignments(given: Any) -> Any:
+    """Each value stays whole, a list too."""
+    if isinstance(given, Mapping):
+        return [f"{name}={value}" for name, value in given.items()]
+    return [given] if isinstance(given, str) else given
+
+
+def _as_axes(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return [_as_axis(str(name), values) for name, values in given.items()]
+    words = [given] if isinstance(given, str) else given
+    return [Axis.parse(each) if isinstance(each, str) else each for each in words]
+
+
+def _as_axis(name: str, values: Any) -> Axis:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    if is_list and (texts := tuple(map(str, values))):
+        return Axis(name=name, values=texts)
+    return Axis.parse(f"{name}={'' if is_list else values}")
 
 
 Words = Annotated[Sequence[str], BeforeValidator(_as_words)]
@@ -56,7 +79,11 @@ class JobRequest:
     requirements: str | Path | None = None
     no_requirements: bool = False
     template: str | Path | None = None
-    sweep: Words = ()
+    set: Annotated[Sequence[str], BeforeValidator(_as_assignments)] = ()
+    sweep: Annotated[Sequence[Axis], BeforeValidator(_as_axes)] = ()
+    trials: Annotated[int, Field(ge=1)] | None = None
+    goal: str | None = None
+    prune: bool = False
     max_parallel: Annotated[int, Field(ge=1)] | None = None
     resume: bool = False
     fresh: bool = False

@@ -112,3 +112,9 @@ def updating_metric(metric: Any, instead: Callable[..., Any]) -> Patch:
 def is_validation(arguments: Mapping[str, Any]) -> bool:
     """Whether these are what `fit` gives `evaluate`."""
     return bool(arguments.get("_use_cached_eval_dataset"))
+
+
+@_needed
+def as_evaluate_returns(model: Any, results: Mapping[str, Any]) -> Any:
+    """What `evaluate` makes of its results without `return_dict`."""
+    return model._flatten_metrics_in_order(results)

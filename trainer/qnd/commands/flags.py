@@ -10,6 +10,7 @@ from qnd.commands import argv
 from qnd.commands.script_flags import ScriptFlags
 from qnd.process import exits, notebook
 from qnd.process.errors import UsageError
+from qnd.script import unread
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Flags:
             self._values = self._parse_so_far()
         if name not in self._values:
             raise AttributeError(f"no flag --{name} is declared: add it with qnd.add_flag")
+        unread.note_flag(name)
         declaration = self._declarations.get(name)
         if self._values[name] is None and declaration and declaration.options.get("required"):
             self._parse()

@@ -21,6 +21,13 @@ def of_tensors(tensors: Iterable[Any]) -> int:
     return _hash(b"".join(b"%a%s" % (x.shape, _fingerprint(x).numpy().tobytes()) for x in plain))
 
 
+def of_each(variables: Iterable[Any]) -> list[int]:
+    """Of all the values of each of these Keras variables."""
+    with tf.init_scope():
+        flat = (tf.reshape(each.value, [1, -1]) for each in variables)
+        return [_hash(_fingerprint(each).numpy().tobytes()) for each in flat if each.shape[1]]
+
+
 def sampling(variables: Sequence[Any]) -> Callable[[], int]:
     """A function for the variables' values. Of a large one it reads only evenly spaced elements."""
 

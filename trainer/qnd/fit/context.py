@@ -10,6 +10,7 @@ from qnd.fit.calls.splitter import Splitter
 from qnd.fit.joining import Joining
 from qnd.fit.reader import Reader
 from qnd.fit.reporting import Reporter, StepCount
+from qnd.fit.results.recorder import Recorder
 from qnd.fit.resume.checkpoint import Checkpointer
 from qnd.fit.resume.shuffles import Shuffles
 from qnd.fit.settings import FitSettings
@@ -29,6 +30,7 @@ class FitContext:
     # These two are the leader's.
     checkpointer: Checkpointer | None
     reporter: Reporter | None
+    recorder: Recorder
     calls: int = 0
     # How many of them have raised an error, which the script may have caught.
     failures: int = 0

@@ -36,6 +36,7 @@ _SYNCED_EVENTS = ("on_epoch_begin", "on_test_begin", "on_epoch_end", "on_train_e
 class FitCall:
     def __init__(self, context: FitContext, model: Any, arguments: Mapping[str, Any]) -> None:
         context.calls += 1
+        context.recorder.begin_call()
         self.model, self._context, self._arguments = model, context, arguments
         self._group, self._number = context.group, context.calls
         self._callbacks = Callbacks(
@@ -91,6 +92,7 @@ class FitCall:
             self._finish()
             if group.is_alone:
                 self._leave()
+        self._context.recorder.returned(self.model)
         return self.model.history
 
     def _feeder(self, data: Any, *, is_training: bool) -> Feeder:
@@ -163,8 +165,12 @@ class FitCall:
         elif event == "on_test_begin":
             self._watch.close()
             replay.begin_pass()
+        elif event == "on_test_end" and self.is_live:
+            self._context.recorder.validated(self.model, arguments[0])
         elif event == "on_epoch_end":
             self._watch.close()
+            if self.is_live:
+                self._context.recorder.end_epoch(self.model, self._number, arguments[0])
             self.model.stop_training |= replay.replaying == Stage.RETURN and replay.has_caught_up
         if replay.replaying:
             self._begin_pass(event)
@@ -199,6 +205,7 @@ class FitCall:
         elif event in _SYNCED_EVENTS and synced:
             synced.follow_leader()
             if event == "on_epoch_end":
+                context.recorder.after_epoch(arguments[1] or {})
                 self._position.epochs.append((arguments[0], _numbers_in(arguments[1])))
             if event == "on_epoch_end" and arguments[0] == self._arguments["epochs"] - 1:
                 self._state.note_end_of_epochs(synced)

@@ -15,6 +15,7 @@ from qnd.fit.callbacks import Callbacks
 from qnd.fit.context import FitContext
 from qnd.fit.model_sync import ModelSync
 from qnd.fit.reader import Reader
+from qnd.fit.results.events import EventKind
 from qnd.fit.resume import callback_state, fingerprint, read_ahead, rng
 from qnd.fit.resume.fingerprint import Fingerprint
 from qnd.fit.resume.replay import Pass, Replay, Stage
@@ -23,6 +24,7 @@ from qnd.fit.resume.timestamps import Timestamps
 from qnd.fit.workdir.blobs import Blobs
 from qnd.keras_model import metrics, state
 from qnd.process import logs, watchdog
+from qnd.training.metrics import as_scalars
 
 # Before the name of a value as it was after the last epoch, if `fit` has changed it since.
 _BEFORE_END = "qnd/before_end/"
@@ -126,6 +128,11 @@ class FitState:
             f"fit number {context.calls} goes on from the script's own initial_epoch, not its save"
         )
         self._restore_files(record)
+        context.recorder.load_call(
+            record.get("events", ()),
+            self._timestamps.renamed,
+            last_epoch=self._arguments["initial_epoch"],
+        )
         context.steps.value, self._values = int(self._values[state.STEP]), {}
         if record.get("steps"):
             step, epoch = record["began"]
@@ -197,6 +204,7 @@ class FitState:
             "generators": rng.read(),
             "progress": callback_state.encode(progress, values),
             "files": context.workspace.keep(self._files, into),
+            "events": context.recorder.of_call(),
         }
         written = context.workspace.written
         record["timestamps"], record["stamped"] = self._timestamps.record(written)
@@ -279,10 +287,22 @@ class FitState:
             context.reporter.resumed(context.step, loss, is_saved=not is_from_a_peer)
         if is_from_a_peer:
             self._take_reports(values, own.get("epoch", 0))
-        elif context.reporter and position.validation:
-            context.reporter.validated(*position.validation, is_new=False)
+        events = record["events"] if "events" in record else self._events_of_first_format(record)
+        context.recorder.load_call(events, self._timestamps.renamed)
         self.saved = {}
         context.workspace.spool.keep_only(())
+
+    def _events_of_first_format(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """It has only the last validation."""
+        if not self.position.validation:
+            return []
+        step, results = self.position.validation
+        epoch = max(1, record["epoch"] + (record["stage"] in (Stage.RETURN, Stage.EPOCH)))
+        place = {"step": step, "fit": self._context.calls, "epoch": epoch}
+        return [
+            {"kind": EventKind.EPOCH, "model": self._model.name, "measured": as_scalars(results)}
+            | place
+        ]
 
     def _take_leaders_part(self, own: Mapping[str, Any]) -> None:
         """In a new leader: the files and callbacks that no follower has, as of its last save."""

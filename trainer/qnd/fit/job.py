@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from qnd.adapter import keras_models, keras_seeds, tf_datasets
+from qnd.adapter import keras_models, keras_saving, keras_seeds, tf_datasets
 from qnd.contracts.cluster import Cluster
 from qnd.contracts.config import RunConfig
 from qnd.contracts.membership import Standing
@@ -20,6 +20,7 @@ from qnd.fit.fit_call import FitCall
 from qnd.fit.joining import Joining
 from qnd.fit.parent import Handover
 from qnd.fit.reporting import Reporter, StepCount
+from qnd.fit.results.recorder import Recorder
 from qnd.fit.resume import data_digest, loop_saves
 from qnd.fit.resume.checkpoint import Checkpointer
 from qnd.fit.script import Script
@@ -29,8 +30,9 @@ from qnd.fit.workdir import dataset_caches, write_hooks
 from qnd.fit.workdir.outside import OutsideWrites
 from qnd.fit.workdir.workspace import Workspace
 from qnd.fit.worker_group import WorkerGroup
-from qnd.process import logs, signals
+from qnd.process import logs, results, signals
 from qnd.runtime import seeding, startup
+from qnd.script import unread
 from qnd.storage import background
 from qnd_api import variables
 
@@ -60,17 +62,20 @@ def running(
         unsupported.watching(context.group),
         keras_seeds.seeding_generators(seed),
         tf_datasets.before_iterating(context.catch_up),
+        keras_saving.after_saving(context.recorder.saved),
         *context.shuffles.patches(),
         *_ModelMethods(context).managers(),
         *context.splitter.patches(),
     ):
         _lasting.enter_context(patch)
+    results.send_reports_to(context.recorder.reported)
     # So that a script that sets none has the same data in every task, and after a restart.
     seeding.seed_training(seed)
 
     def wind_up() -> None:
         if checkpointer and reporter:
             own_loop.save()
+            context.recorder.write_history()
             checkpointer.schedule.wait()
             background.wait()
             reporter.close()
@@ -85,6 +90,7 @@ def running(
     ending.honour_stop()
     if checkpointer and reporter:
         own_loop.save()
+        context.recorder.finish()
         checkpointer.finish()
         reporter.close()
         _sum_up(context, reporter, has_a_loop=own_loop.has_steps)
@@ -134,6 +140,7 @@ def _join(
         script=script.digest(),
         checkpointer=checkpointer,
         reporter=reporter,
+        recorder=Recorder(steps, workspace.root, settings.output_dir if reporter else None),
         steps=steps,
     )
     return context, own_loop, seed
@@ -188,6 +195,7 @@ class _ModelMethods:
                 context.group.reporting_lost_peers(),
                 context.splitter.in_fit(),
             ):
+                unread.refuse_unparsed()
                 unsupported.check_model(model, context.group)
                 self._call = FitCall(context, model, arguments)
                 return self._call.run(original)
@@ -202,7 +210,9 @@ class _ModelMethods:
         if self._call and self._call.model is model and keras_models.is_validation(arguments):
             return self._call.validate(functools.partial(original, model, **arguments))
         with keras_functions.evaluating_by_batches(model, self._context.splitter.tracer):
-            return self._predict(original, model, arguments)
+            found = self._predict(original, model, arguments | {"return_dict": True})
+        self._context.recorder.evaluated(model, found)
+        return found if arguments["return_dict"] else keras_models.as_evaluate_returns(model, found)
 
     def _predict(self, original: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
         if self._context.group.is_shared and sharding.is_own_share(arguments["x"]):

@@ -1,4 +1,4 @@
-"""The leader's progress lines, curves and validation metrics, over all calls of `fit`."""
+"""The leader's progress lines and curves, over all calls of `fit`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from qnd.process import logs
 from qnd.storage import paths
 from qnd.storage.summaries import Summaries
 from qnd.training import actions
-from qnd.training.metrics import as_scalars, report
+from qnd.training.metrics import as_scalars
 from qnd.training.progress import ProgressTracker
 
 
@@ -72,16 +72,14 @@ class Reporter:
             waits=waits,
             view=view,
         )
+        self.progress.loss = steps.loss  # A model may have none, after one that had.
         self.progress.add(steps)
         self._curves.after(steps)
 
-    def validated(self, step: int, results: Mapping[str, Any], *, is_new: bool = True) -> None:
-        metrics = as_scalars(results)
-        report(step, metrics)
-        if is_new:
-            folder = paths.eval_dir(str(self._config.model_dir), None)
-            self._validation_curves = self._validation_curves or Summaries(folder)
-            self._validation_curves.replace(step, metrics)
+    def validated(self, step: int, results: Mapping[str, Any]) -> None:
+        folder = paths.eval_dir(str(self._config.model_dir), None)
+        self._validation_curves = self._validation_curves or Summaries(folder)
+        self._validation_curves.replace(step, as_scalars(results))
 
     def flush(self) -> None:
         if self._curves:

@@ -32,6 +32,10 @@ def record(**fields: Any) -> None:
     _result = dataclasses.replace(_result, **fields)
 
 
+def has_resumed() -> bool:
+    return bool(_result.resumed_from)
+
+
 def fail(error: QndError) -> NoReturn:
     line = f"qnd: error: {error}"
     if notebook.is_notebook() and threading.current_thread() is threading.main_thread():

@@ -1,29 +1,67 @@
 """Runs a program as `__main__`, so that it lives until Python ends, as it does under `python`."""
 
+import ast
 import builtins
 import ctypes
+import functools
 import importlib.machinery
+import importlib.util
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
+Edit = Callable[[ast.Module], ast.Module]
 
-def run_module(name: str) -> None:
+
+def run_module(name: str, edit: Edit | None = None) -> None:
     new_module()
-    # What `python -m` calls. The public function would run it in a module that is soon gone.
-    vars(runpy)["_run_module_as_main"](name)
+    if edit and (path := path_of_module(name)):
+        spec = importlib.util.find_spec(name)
+        assert spec is not None
+        sys.argv[0] = path
+        run_path(path, edit, __spec__=spec, __package__=spec.parent)
+    else:
+        # What `python -m` calls. The public function would run it in a module that is soon gone.
+        vars(runpy)["_run_module_as_main"](name)
+
+
+def path_of_module(name: str) -> str | None:
+    """Of the file that `python -m` runs. It imports the packages above."""
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    return spec.origin if spec else None
 
 
 def run_text(source: str) -> None:
     exec(compile(source, "<string>", "exec"), vars(new_module()))
 
 
-def run_path(path: str) -> None:
+def run_path(path: str, edit: Edit | None = None, **names: Any) -> None:
     scope, loader = vars(new_module()), importlib.machinery.SourceFileLoader("__main__", path)
-    scope.update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(Path(path).read_bytes(), path, "exec"), scope)
+    scope.update(__file__=path, __cached__=None, __loader__=loader, **names)
+    source = Path(path).read_bytes()
+    exec(compile(edit(ast.parse(source, path)) if edit else source, path, "exec"), scope)
+
+
+def hide_own_frames() -> None:
+    """From the traceback that Python is about to print: those that have started the program."""
+    sys.excepthook = functools.partial(_report, sys.excepthook)
+
+
+def _report(
+    hook: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    ours = str(Path(__file__).parents[1]), "<frozen runpy>"
+    while trace and trace.tb_frame.f_code.co_filename.startswith(ours):
+        trace = trace.tb_next
+    hook(kind, error.with_traceback(trace), trace)
 
 
 def keep_for_clean_up() -> None:

@@ -6,15 +6,15 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import NoReturn
 
 from qnd.process import main_module
 from qnd.supervisor import environment
 from qnd.supervisor.fork_server import Request
 from qnd.supervisor.preload import PreloadedLibraries
+from qnd_api import assignments
 
 # As in a shell.
 _CANNOT_RUN = 127
@@ -39,7 +39,7 @@ def run(request: Request, libraries: PreloadedLibraries) -> None:
     try:
         _run_as_main(request.argv[1:])
     except BaseException:
-        sys.excepthook = functools.partial(_report, sys.excepthook)
+        main_module.hide_own_frames()
         raise
     finally:
         # Their exit handlers are about to run.
@@ -57,6 +57,8 @@ def _can_run_here(request: Request, libraries: PreloadedLibraries) -> bool:
         return False
     try:
         match argv[1:]:
+            case ["-m", assignments.RUNNER, script, *_] if script.endswith(".py"):
+                source = Path(request.cwd, script).read_text(errors="replace")
             case ["-m", _, *_]:
                 source = ""
             case ["-c", source, *_]:
@@ -104,19 +106,6 @@ def _run_as_main(words: Sequence[str]) -> None:
     else:
         sys.argv = list(words)
         main_module.run_path(os.path.join(os.getcwd(), words[0]))
-
-
-def _report(
-    hook: Callable[..., object],
-    kind: type[BaseException],
-    error: BaseException,
-    trace: TracebackType | None,
-) -> None:
-    """Without the server's frames."""
-    ours = os.path.dirname(__file__), main_module.__file__
-    while trace and trace.tb_frame.f_code.co_filename.startswith(ours):
-        trace = trace.tb_next
-    hook(kind, error.with_traceback(trace), trace)
 
 
 def _start_afresh(request: Request, stdio: Sequence[int] = ()) -> NoReturn:

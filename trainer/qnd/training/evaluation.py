@@ -1,5 +1,6 @@
 """Evaluating checkpoints and reporting the metrics, by the leader or by an evaluator."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -7,13 +8,13 @@ from typing import Any
 
 from qnd.contracts.engine import Engine, Hooks, InputFn, Merge, MetricTotals
 from qnd.inputs.bad_files import naming_bad_files
-from qnd.process import logs, watchdog
+from qnd.process import logs, results, watchdog
 from qnd.process.errors import DiskFullError, StorageError
-from qnd.storage import background
+from qnd.storage import background, history, paths
 from qnd.storage.checkpoints import step_of
 from qnd.storage.summaries import Summaries
 from qnd.training.early_stopping import EarlyStopping
-from qnd.training.metrics import as_scalars, report
+from qnd.training.metrics import as_scalars
 
 EVALUATING = "the evaluation"
 
@@ -90,17 +91,17 @@ class Evaluation:
         watchdog.beat(EVALUATING)
         merge: Merge | None = None if self.totals is None else lambda _: self.totals
         with naming_bad_files(self.input_fn):
-            results = self.engine.evaluate(
+            found = self.engine.evaluate(
                 self.input_fn, checkpoint, self.steps, after_batch, self.hooks, merge
             )
         # Workers on ps step during a save, so the step inside can be past the one in the name.
         named = step_of(checkpoint)
-        step = int(results["global_step"]) if named is None else named
-        return _Outcome(checkpoint, step, dict(results), as_scalars(results))
+        step = int(found["global_step"]) if named is None else named
+        return _Outcome(checkpoint, step, dict(found), as_scalars(found))
 
     def _report(self, outcome: _Outcome) -> None:
         self._reported = outcome
-        report(outcome.step, outcome.metrics)
+        results.evaluated(outcome.step, outcome.metrics)
 
     def _write_summary(self, outcome: _Outcome) -> None:
         if self.folder is None:
@@ -113,6 +114,8 @@ class Evaluation:
             logs.warn(f"the metrics get no curve: {error}")
             return
         self._summaries.replace(outcome.step, outcome.metrics)
+        if self.folder == paths.eval_dir(output := os.path.dirname(self.folder), None):
+            history.add_evaluation(output, outcome.step, outcome.metrics)
 
     def close(self) -> None:
         if self._summaries:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qnd.process import exits, logs
-from qnd_api.progress import EvaluationLine
+from qnd.process import logs
 
 # Room for a value for each of ImageNet's classes. A table of them all would flood the log.
 MAX_ELEMENTS = 1024
@@ -30,9 +29,3 @@ def as_scalars(results: Mapping[str, Any]) -> dict[str, float]:
             for index, element in np.ndenumerate(value):
                 elements["_".join([name, *map(str, index)])] = float(element)
     return scalars | {name: value for name, value in elements.items() if name not in scalars}
-
-
-def report(step: int, metrics: Mapping[str, float]) -> None:
-    """In the log, and as the task's result."""
-    exits.record(metrics=metrics, metrics_step=step)
-    logs.line(EvaluationLine(step=step, metrics=metrics))

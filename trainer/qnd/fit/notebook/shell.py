@@ -10,6 +10,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -29,7 +30,7 @@ _CONDA_MAGICS = ("conda", "mamba", "micromamba")
 _HOSTED_FOLDERS = ("/content/", "/kaggle/")
 
 
-def run(cells: Sequence[Cell]) -> None:
+def run(cells: Sequence[Cell], edit: main_module.Edit | None = None) -> None:
     """Until one raises. Its error then has a last note that says where."""
     config = Config(HistoryManager={"enabled": False})
     shell = _JobShell.instance(
@@ -41,6 +42,8 @@ def run(cells: Sequence[Cell]) -> None:
         displayhook_class=display.LastValueHook,
         display_page=True,
     )
+    if edit:
+        shell.ast_transformers.append(SimpleNamespace(visit=edit))
     warnings.filterwarnings("ignore", "To exit: use")
     if importlib.util.find_spec("matplotlib"):
         shell.enable_matplotlib("inline")

@@ -13,7 +13,7 @@ from qnd.fit.settings import FitSettings
 from qnd.fit.workdir import write_hooks
 from qnd.keras_model import state
 from qnd.process import logs
-from qnd.process.errors import UserError
+from qnd.process.errors import UsageError, UserError
 from qnd.storage import files
 from qnd.storage.checkpoints import Checkpoints
 from qnd.storage.records import RecordFile
@@ -64,7 +64,10 @@ class RunRecord:
     def seed(self) -> int:
         """For a script that sets none: the same after a restart."""
         if "seed" not in self._stored:
-            self._update(seed=secrets.randbits(31))
+            given = os.environ.get(variables.SEED, "").strip()
+            if given and not (given.isdecimal() and int(given) < 2**31):
+                raise UsageError(f"{variables.SEED}={given} is not a number from 0 to 2**31 - 1")
+            self._update(seed=int(given) if given else secrets.randbits(31))
         return int(self._stored["seed"])
 
     @property

@@ -1,0 +1,1 @@
+"""A `--fit` job's result: the metrics of the model that `qnd pull` brings."""

@@ -1,0 +1,5 @@
+import sys
+
+from qnd.script.runner import main
+
+main(sys.argv[1:])
