@@ -57,7 +57,8 @@ def _field_type(schema: Json) -> str:
         return ", ".join(f"`{value}`" for value in schema["enum"])
     if "items" in schema:
         return f"list of {_field_type(schema['items'])}"
-    return str(schema.get("format", schema["type"]))
+    # Only a metric has no type, since JSON has NaN as text.
+    return str(schema.get("format", schema.get("type", "number")))
 
 
 def _field_rows(schema: Json, prefix: str = "") -> Iterator[Row]:
