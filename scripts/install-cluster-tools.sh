@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what cluster.sh and the cluster tests need. For Debian, as root, with micromamba.
 # QND_KUBERNETES and QND_HELM choose other versions, and QND_TOOLS another folder for them.
+# QND_AZURITE=1 adds Azure's emulator, which takes long and needs npm.
 set -euo pipefail
 
 TOOLS=${QND_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/qnd/tools}
@@ -27,6 +28,14 @@ install_conda() {
   echo "${CONDA[*]}" >"$TOOLS/installed"
 }
 
+install_azurite() {
+  [ -n "${QND_AZURITE:-}" ] && [ ! -x "$TOOLS/bin/azurite-blob" ] || return 0
+  command -v npm >/dev/null || { echo "npm is missing: install Node.js first" >&2; exit 1; }
+  npm install --global --prefix "$TOOLS" --ignore-scripts --no-audit --no-fund \
+    --no-update-notifier --loglevel error azurite@3.37.0
+}
+
 install_conda &
 install_debian
 wait $!
+install_azurite

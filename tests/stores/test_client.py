@@ -10,11 +10,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from qnd_api.stores import client as clients
-from qnd_api.stores import downloads, globs
+from qnd_api.stores import connections, downloads, globs
 from qnd_api.stores.client import PIECE_BYTES, Client, in_parallel, is_known_to_job
 from qnd_api.stores.errors import GoneError, StoreError
-from store import ACCESS_KEY, SECRET_KEY, Proxy
+from store import ACCESS_KEY, SECRET_KEY, Proxy, every_cloud
 from training import free_ports
 
 NAMES = [
@@ -37,6 +36,7 @@ PATTERNS = [
 ]
 
 
+@every_cloud
 def test_a_glob_matches_what_it_would_on_a_disk(store, tmp_path):
     for name in NAMES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +54,7 @@ def test_a_glob_matches_what_it_would_on_a_disk(store, tmp_path):
 
 
 @pytest.mark.thorough
+@every_cloud
 def test_a_listing_of_more_than_one_page_is_whole(store):
     names = [f"{number:04}" for number in range(1005)]
     in_parallel(lambda name: store.put(name, b""), names)
@@ -75,7 +76,7 @@ def web_server(tmp_path):
 
 
 def test_a_mistake_is_named_and_no_key_is(store, web_server, monkeypatch):
-    monkeypatch.setattr(clients, "FIRST_SECONDS", 1.0)
+    monkeypatch.setattr(connections, "FIRST_SECONDS", 1.0)
     endpoint, nowhere = store.variables["AWS_ENDPOINT_URL"], f"http://127.0.0.1:{free_ports(1)[0]}"
     cases = [
         ("s3://missing/a", {}, f"{endpoint} has no bucket missing"),
@@ -101,7 +102,7 @@ def test_a_mistake_is_named_and_no_key_is(store, web_server, monkeypatch):
 def test_without_keys_the_way_out_is_named(store, web_server, tmp_path):
     # With no keys a client asks a metadata service, so it is given ours.
     env = {name: value for name, value in store.variables.items() if "KEY" not in name}
-    env |= {"AWS_METADATA_ENDPOINT": web_server}
+    env |= {"AWS_METADATA_ENDPOINT": web_server, "HOME": str(tmp_path)}
     command = [sys.executable, "-m", "qnd_api.stores", "data", store.url, tmp_path]
 
     done = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -110,6 +111,7 @@ def test_without_keys_the_way_out_is_named(store, web_server, tmp_path):
     assert "no keys were found: set AWS_ACCESS_KEY_ID and" in done.stderr
 
 
+@every_cloud
 def test_values_may_end_in_a_newline(store):
     store.put("a", b"text")
     sloppy = {name: f"{value}\r\n" for name, value in store.variables.items()}
@@ -118,6 +120,7 @@ def test_values_may_end_in_a_newline(store):
 
 
 @pytest.mark.parametrize("fault", [429, 503, Proxy.DROP, Proxy.LOSE_ANSWER, Proxy.CUT_ANSWER, 500])
+@every_cloud
 @pytest.mark.thorough(after=5)
 def test_faults_lose_nothing(store, proxy, tmp_path, fault):
     content = random.Random(1).randbytes(PIECE_BYTES + 5)
@@ -142,7 +145,7 @@ def test_faults_lose_nothing(store, proxy, tmp_path, fault):
 
 def test_a_store_that_is_away_is_waited_for_and_then_given_up(store, proxy, monkeypatch):
     store.put("a", b"text")
-    monkeypatch.setattr(clients, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(connections, "QUIET_SECONDS", 0)
     warnings = []
     client = Client(environment=proxy.variables, warn=warnings.append)
     client.find(store.url)
@@ -153,20 +156,59 @@ def test_a_store_that_is_away_is_waited_for_and_then_given_up(store, proxy, monk
     assert client.read(f"{store.url}/a")[0] == b"text"
     assert len(warnings) == 1
 
-    monkeypatch.setattr(clients, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.5)
     proxy.fault = lambda *_: 503
     with pytest.raises(StoreError, match="answers 503") as caught:
         client.read(f"{store.url}/a")
     assert caught.value.may_pass
 
 
+@every_cloud
 def test_an_object_that_changes_is_not_pieced_together_from_two(store, tmp_path):
-    store.put("a", b"old")
-    listed = store.client.find(f"{store.url}/a")
-    store.put("a", b"new")
+    for old in (b"old", bytes(PIECE_BYTES + 1)):
+        store.put("a", old)
+        known = [store.client.find(f"{store.url}/a"), *store.client.walk(store.url)]
+        store.put("a", b"new")
 
-    with pytest.raises(GoneError):
-        store.client.download([listed], tmp_path / "a")
+        for each, start in itertools.product(known, range(0, len(old), PIECE_BYTES)):
+            with pytest.raises(GoneError):
+                store.client.read_piece(each, start)
+
+
+def test_a_slow_transfer_finishes(store, proxy, tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0)
+    content = random.Random(1).randbytes(PIECE_BYTES + 5)
+    (tmp_path / "sent").write_bytes(content)
+    signs_of_life = []
+    client = Client(environment=proxy.variables, on_request=lambda: signs_of_life.append(1))
+    proxy.slow_down(PIECE_BYTES / 3)
+
+    client.upload(tmp_path / "sent", f"{store.url}/large")
+    of_the_upload = len(signs_of_life)
+    client.download(client.walk(store.url), tmp_path / "back")
+
+    assert (tmp_path / "back").read_bytes() == content
+    # A watchdog must not take either for a stall.
+    assert min(of_the_upload, len(signs_of_life) - of_the_upload) > 10
+
+
+@pytest.mark.parametrize("verb", ["PUT", "GET"])
+def test_a_stalled_transfer_does_not(store, proxy, monkeypatch, verb):
+    store.put("a", b"text")
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0)
+    client, url = Client(environment=proxy.variables), f"{store.url}/a"
+    client.find(url)
+    is_over = threading.Event()
+    proxy.fault = lambda *_: is_over.wait() and Proxy.DROP
+
+    try:
+        with pytest.raises(StoreError, match="timed out") as caught:
+            client.write(url, bytes(1 << 20)) if verb == "PUT" else client.read(url)
+    finally:
+        is_over.set()
+    assert caught.value.may_pass
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,20 @@ import tarfile
 import pytest
 
 from command import qnd
+from other_clouds import put_mark
 from qnd_api.errors import Error
 from qnd_api.stores import downloads
 from qnd_api.stores.errors import StoreError
 from qnd_client.submission import code_archive
-from store import SECRET_KEY
+from qnd_client.transfer import store_files
+from store import AZURE, SECRET_KEY, every_cloud
 
 
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+@every_cloud
 def test_what_is_pushed_reaches_a_script_and_can_be_pulled(store, tmp_path):
     files = {"a b/é+%41.txt": b"text", "empty": b"", "large": random.Random(1).randbytes(9 << 20)}
     for name, content in files.items():
@@ -52,6 +55,37 @@ def test_data_may_be_a_folder_an_object_or_a_glob(store, tmp_path, url, names):
     assert sorted(contents(tmp_path)) == names
     with pytest.raises(StoreError, match="dat holds no files"):
         downloads.fetch_data(store.client, f"{store.url}/dat", tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_folders_mark_is_a_folder(store, store_port, tmp_path):
+    files = {"cats/1": b"x", "cats/empty": b"", "dogs2": b""}
+    for name, content in files.items():
+        store.put(f"data/{name}", content)
+    for name in ("data", "data/cats", "data/dogs", "data/é %41+/deep", "kept"):
+        put_mark(store_port, f"{store.url}/{name}")
+
+    downloads.fetch_data(store.client, f"{store.url}/data", tmp_path)
+
+    assert contents(tmp_path) == files
+    assert [(tmp_path / name).is_dir() for name in ("dogs", "é %41+/deep")] == [True, True]
+    assert store_files.entries(f"{store.url}/data/dogs") == []
+    with pytest.raises(Error, match="is a folder"):
+        store_files.remove(f"{store.url}/data/dogs", recursive=False)
+    store_files.remove(f"{store.url}/data", recursive=True)
+    assert store.client.contents(store.url) == ([], [f"{store.url}/kept/"])
+
+
+@pytest.mark.parametrize("scheme", [AZURE])
+def test_so_is_an_empty_blob_of_a_folders_name(store, tmp_path):
+    for name, content in {"data": b"", "data/cats": b"", "data/cats/1": b"x"}.items():
+        store.put(name, content)
+
+    downloads.fetch_data(store.client, f"{store.url}/data", tmp_path)
+
+    assert contents(tmp_path) == {"cats/1": b"x"}
+    store_files.remove(f"{store.url}/data", recursive=True)
+    assert store.client.contents(store.url) == ([], [])
 
 
 def test_large_code_goes_beside_the_output_and_is_checked(store, tmp_path):
@@ -114,6 +148,7 @@ def test_submit_names_a_mistake_and_shows_no_key(tmp_path, options, words):
     assert (words in done.stderr, SECRET_KEY in done.stderr) == (True, False)
 
 
+@every_cloud
 def test_event_files_are_followed_by_appending(store, tmp_path):
     store.put("eval/events.out.tfevents.1", b"first")
     store.put("model.keras", b"not wanted")

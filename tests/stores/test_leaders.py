@@ -26,7 +26,7 @@ from qnd.storage import (
 from qnd.storage.checkpoints import Checkpoints
 from qnd_api.stores import client as clients
 from qnd_api.stores.client import Client
-from store import Proxy
+from store import AZURE, Proxy, every_cloud
 
 
 class KilledError(Exception):
@@ -79,12 +79,12 @@ def before_request(number, then, *, only_writes=False):
     """The request goes out once `then` has returned. Gives a list that tells if it came to that."""
     original, count, came = Client._call, itertools.count(), []
 
-    def call(client, verb, *rest):
+    def call(client, verb, *rest, **options):
         is_counted = not (only_writes and verb in ("read", "list"))
         if not came and is_counted and next(count) == number:
             came.append(True)
             then()
-        return original(client, verb, *rest)
+        return original(client, verb, *rest, **options)
 
     with mock.patch.object(Client, "_call", call):
         yield came
@@ -99,6 +99,7 @@ def litter(store, name):
 
 @pytest.mark.usefixtures("one_request_at_a_time")
 @pytest.mark.parametrize("step", [2, 1], ids=["the next step", "the same step again"])
+@every_cloud
 @pytest.mark.thorough(after=1)
 def test_a_leader_killed_in_a_save_leaves_a_checkpoint_and_no_litter(store, step):
     def kill():
@@ -126,8 +127,9 @@ def test_a_leader_killed_in_a_save_leaves_a_checkpoint_and_no_litter(store, step
 
 
 @pytest.mark.usefixtures("one_request_at_a_time")
+@pytest.mark.parametrize("scheme", ["gs", "s3", AZURE])
 @pytest.mark.parametrize("only_writes", [True, False])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough(after=2)
 def test_a_lost_leader_cannot_undo_its_successors_work(store, monkeypatch, only_writes):
     monkeypatch.setattr(bucket, "_MAX_AT_ONCE", 10)
 
@@ -197,8 +199,38 @@ def test_a_store_that_ignores_conditions_is_refused(store, monkeypatch):
         pass
 
 
-def test_a_commit_whose_answer_is_lost_counts_once(store, proxy, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.variables["AWS_ENDPOINT_URL"])
+@pytest.fixture
+def through_proxy(proxy, monkeypatch):
+    for name, value in proxy.variables.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.usefixtures("through_proxy")
+def test_a_store_that_refuses_quoted_etags_works_and_is_fenced(store, proxy):
+    proxy.refusal = lambda headers: '"' in headers.get("If-Match", "") and (412, "Precondition")
+
+    with leading(store.url):
+        save(store.url, 1, author=1)
+        with mock.patch.object(checkpoint_cache, "_copies", {}), leading(store.url) as checkpoint:
+            assert author_of(checkpoint) == (1, 1)
+            save(store.url, 2, author=2)
+        with pytest.raises(StorageError, match="another leader has taken"):
+            save(store.url, 2, author=1)
+
+    assert author_of(Checkpoints(store.url).to_use()) == (2, 2)
+
+
+@pytest.mark.usefixtures("through_proxy")
+def test_a_store_that_refuses_true_conditions_is_refused_at_once(store, proxy):
+    proxy.refusal = lambda headers: "If-Match" in headers and (412, "Precondition")
+
+    with pytest.raises(StorageError, match="whose condition holds"), fence.leading(store.url):
+        pass
+
+
+@pytest.mark.usefixtures("through_proxy")
+@every_cloud
+def test_a_commit_whose_answer_is_lost_counts_once(store, proxy):
     answers = itertools.cycle([Proxy.LOSE_ANSWER, None, None])
     proxy.fault = lambda verb, path: next(answers) if verb == "PUT" and "commits" in path else None
 

@@ -1,40 +1,28 @@
-"""Requests to a store, each tried again for as long as the store may come back."""
+"""Objects and folders in any cloud's store."""
 
 import os
-import random
-import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from obstore import exceptions
-from obstore.store import S3Store
 
 from qnd_api import stores, variables
-from qnd_api.stores.errors import GoneError, StoreError, diagnose
+from qnd_api.stores.clouds.base import Bucket
+from qnd_api.stores.connections import REFUSALS, Connections
+from qnd_api.stores.errors import GoneError, status_in
 
 T = TypeVar("T")
 
 PIECE_BYTES = 8 << 20
 THREADS = 8
-PATIENCE_SECONDS = 150.0
-# A store that has never answered is more likely a wrong address than an outage.
-FIRST_SECONDS = 4.0
-# A connection that the store has closed meanwhile is no news.
-QUIET_SECONDS = 2.0
-_MAX_PAUSE_SECONDS = 2.0
+# No object has this one.
+NO_VERSION = '"0" 1'
 _MAX_PARTS = 9000
-_SETTINGS = {
-    "access_key_id": ("AWS_ACCESS_KEY_ID",),
-    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
-    "session_token": ("AWS_SESSION_TOKEN",),
-    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
-    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-}
+_COPY_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -42,7 +30,8 @@ class Object:
     url: str
     size: int
     modified: float = 0
-    # The ETag. None for an object that is never written twice.
+    # The ETag, and after a space any number that the store has given to this version.
+    # None for an object that is never written twice.
     version: str | None = None
 
 
@@ -63,34 +52,28 @@ def is_known_to_job(environment: Mapping[str, str]) -> bool:
 
 
 @dataclass(kw_only=True)
-class Client:
-    environment: Mapping[str, str] = field(repr=False)
-    # Whether the store's address is known to be right.
-    is_patient: bool = False
-    warn: Callable[[str], None] = lambda _: None
-    on_request: Callable[[], None] = lambda: None
-    error: Callable[[str, bool], Exception] = StoreError
-
-    def __post_init__(self) -> None:
-        self._buckets: dict[str, S3Store] = {}
-        self._warned_at = -PATIENCE_SECONDS
-        self._settings: dict[str, Any] = {}
-        for name, spellings in _SETTINGS.items():
-            # A Secret that was made from a file, or with `echo`, ends in a newline.
-            values = (self.environment.get(each, "").strip() for each in spellings)
-            if value := next(filter(None, values), None):
-                self._settings[name] = value
+class Client(Connections):
+    _uploads: set[IO[bytes]] = field(default_factory=set, init=False, repr=False)
+    # Ceph refuses an ETag in the quotes that it has come in.
+    _buckets_without_quotes: set[str] = field(default_factory=set, init=False, repr=False)
 
     def find(self, url: str) -> Object | None:
+        """None for a folder too."""
+        found = self._head(url)
+        if found and not found.size and self._call("list", url, _first_under):
+            return None
+        return found
+
+    def _head(self, url: str) -> Object | None:
         found = self._unless_missing("read", url, lambda store, key: key and store.head(key))
         return _object(url, found) if found else None
 
     def read(self, url: str) -> tuple[bytes, str | None] | None:
         """The content and its version."""
 
-        def request(store: S3Store, key: str) -> tuple[bytes, str | None]:
+        def request(store: Bucket, key: str) -> tuple[bytes, str | None]:
             result = store.get(key)
-            version = result.meta["e_tag"]
+            version = _version(result.meta)
             return bytes(result.bytes()), version
 
         return self._unless_missing("read", url, request)
@@ -99,13 +82,17 @@ class Client:
         """Up to PIECE_BYTES, of that very version."""
         end = min(whole.size, start + PIECE_BYTES)
         options: Any = {"range": (start, end)} if whole.size > PIECE_BYTES else {}
-        options |= {"if_match": whole.version} if whole.version else {}
 
-        def request(store: S3Store, key: str) -> memoryview | None:
+        def request(store: Bucket, key: str) -> memoryview | None:
             try:
-                return memoryview(store.get(key, options=options).bytes())
-            except exceptions.PreconditionError:
+                result = store.get(key, options=options)
+            except exceptions.BaseError as error:
+                if status_in(error) == 416:  # It is shorter now.
+                    return None
+                raise
+            if whole.version and _bare_tag(whole.version) != _bare_tag(_version(result.meta)):
                 return None
+            return memoryview(result.bytes())
 
         piece = self._unless_missing("read", whole.url, request)
         if piece is None or len(piece) != end - start:
@@ -131,136 +118,168 @@ class Client:
     def children(self, folder: str) -> tuple[list[Object], list[str]]:
         """Its objects, and the names of its folders."""
         found = self._call("list", folder, lambda store, key: store.list_with_delimiter(key))
-        # The mark that a web console leaves for a folder is listed under the folder's own name.
-        objects = (_object(folder, meta) for meta in found["objects"])
         names = [os.path.basename(prefix) for prefix in found["common_prefixes"]]
-        return [each for each in objects if each.url != stores.join(folder)], names
+        folders = {stores.join(folder, name) for name in ("", *names)}
+        objects = (_object(folder, meta) for meta in found["objects"])
+        return [
+            each
+            for each in objects
+            if each.url != stores.join(folder) and (each.size or each.url not in folders)
+        ], names
 
     def walk(self, folder: str) -> list[Object]:
-        """All objects under it."""
+        """All objects under it, but for the marks of folders."""
+        return self.contents(folder)[0]
+
+    def contents(self, folder: str) -> tuple[list[Object], list[str]]:
+        """Also gives the empty keys by which other tools mark folders, as URLs that end in `/`."""
         found = self._call("list", folder, lambda store, key: store.list(key).collect())
-        objects = [_object(folder, meta) for meta in found]
-        folders = {stores.join(folder)}
+        objects, top = [_object(folder, meta) for meta in found], stores.join(folder)
+        folders = {top}
         for each in objects:
             url = each.url
-            while (url := os.path.dirname(url)) not in folders:
+            while url != top and (url := os.path.dirname(url)) not in folders:
                 folders.add(url)
-        return [each for each in objects if each.size or each.url not in folders]
+
+        # The library drops a key's last slash, so only the parent tells such a mark from a file.
+        def note_folders_in(parent: str) -> None:
+            folders.update(stores.join(parent, name) for name in self.children(parent)[1])
+
+        unsure = (each.url for each in objects if not each.size and each.url not in folders)
+        in_parallel(note_folders_in, list(set(map(os.path.dirname, unsure))))
+        marks = {e for e in objects if e.url == top or (not e.size and e.url in folders)}
+        return [e for e in objects if e not in marks], sorted({f"{e.url}/" for e in marks})
 
     def write(self, url: str, content: bytes) -> None:
-        self._call("write", url, lambda store, key: store.put(key, content, use_multipart=False))
+        def request(store: Bucket, key: str) -> None:
+            store.put(key, content, use_multipart=False)
+
+        self._call("write", url, request, size=len(content))
 
     def write_over(self, url: str, content: bytes, version: str | None) -> bool:
         """Only if the object still has that version, or with None, if there is none.
 
         False may also mean that it was written, and that the answer was lost.
         """
-        mode: Any = {"e_tag": version} if version else "create"
 
-        def request(store: S3Store, key: str) -> bool:
-            try:
-                return bool(store.put(key, content, mode=mode))
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        def put(mode: Any) -> bool:
+            def request(store: Bucket, key: str) -> bool:
+                try:
+                    return bool(store.put(key, content, mode=mode))
+                except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                    return False
+
+            return self._call("write", url, request, size=len(content))
+
+        if not version:
+            return put("create")
+        tag, _, number = version.partition(" ")
+        if (bucket := stores.root_of(url)) not in self._buckets_without_quotes:
+            if put({"e_tag": tag, "version": number or None}):
+                return True
+            if getattr(self._head(url), "version", None) != version:
                 return False
-
-        return self._call("write", url, request)
+        if is_written := put({"e_tag": _bare_tag(tag), "version": number or None}):
+            self._buckets_without_quotes.add(bucket)
+        return is_written
 
     def upload(self, path: Path, url: str) -> None:
         """Readers see the old object or the new."""
-        size = max(PIECE_BYTES, path.stat().st_size // _MAX_PARTS)
+        size = path.stat().st_size
+        if size <= PIECE_BYTES:
+            return self.write(url, path.read_bytes())
+        part_size, sent = max(PIECE_BYTES, size // _MAX_PARTS), [0]
 
-        def request(store: S3Store, key: str) -> None:
-            store.put(key, path, chunk_size=size, max_concurrency=THREADS // 2)
+        def parts() -> Iterator[bytes]:
+            # A try that was left behind ends here, once the file is closed.
+            for start in range(0, size, part_size):
+                sent[0] += 1
+                yield os.pread(file.fileno(), part_size, start)
 
-        path.open("rb").close()  # Its error must not pass for the store's.
-        self._call("write", url, request)
+        def request(store: Bucket, key: str) -> None:
+            at_once = max(1, THREADS // max(2, len(self._uploads)))
+            store.put(key, parts(), chunk_size=part_size, max_concurrency=at_once)
+
+        with path.open("rb") as file:
+            self._uploads.add(file)
+            try:
+                return self._call("write", url, request, size=size, progress=lambda: sent[0])
+            finally:
+                self._uploads.remove(file)
 
     def copy(self, source: str, url: str) -> None:
-        self._call("write", url, lambda store, key: store.copy(stores.split(source)[1], key))
+        """Within one bucket."""
+        size = getattr(self._head(source), "size", 0)
+
+        def request(store: Bucket, key: str) -> None:
+            store.copy(stores.split(source)[1], key)
+            # Azure may answer first, and show an empty blob until it is done.
+            while size and not store.head(key)["size"]:
+                store.head(stores.split(source)[1])
+                time.sleep(_COPY_POLL_SECONDS)
+
+        self._call("write", url, request, size=size)
 
     def delete(self, urls: Iterable[str]) -> None:
+        """Of objects, and of the marks that `contents` gives."""
+
         def delete_one(url: str) -> None:
+            if url.endswith("/"):
+                self._delete_mark(url)
+                if getattr(self._head(url), "size", None) != 0:
+                    return
             self._unless_missing("remove", url, lambda store, key: store.delete(key))
 
         in_parallel(delete_one, list(urls))
 
-    def _unless_missing(
-        self, verb: str, url: str, request: Callable[[S3Store, str], T]
-    ) -> T | None:
-        def attempt(store: S3Store, key: str) -> T | None:
+    def _delete_mark(self, url: str) -> None:
+        if mark := self._mark_at(url):
+            self._unless_missing("remove", url, lambda *_: mark.delete(""))
+
+    def _unless_missing(self, verb: str, url: str, request: Callable[[Bucket, str], T]) -> T | None:
+        def attempt(store: Bucket, key: str) -> T | None:
             try:
                 return request(store, key)
             except FileNotFoundError as error:
                 # The 404 of a proxy whose store is away names no key. A HEAD's never does.
-                if "NoSuchKey" not in str(error):
-                    next(iter(store.list(key, chunk_size=1)), None)
+                if not any(code in str(error) for code in ("NoSuchKey", "BlobNotFound")):
+                    _first_under(store, key)
                 return None
+            except REFUSALS as error:
+                if verb != "read" or (status := status_in(error)) not in (400, 401, 403):
+                    raise
+                # The refusal of a HEAD does not say why, and that of a listing does.
+                _first_under(store, key)
+                if status == 403 and not _is_listed(store, key):
+                    return None
+                raise
 
         return self._call(verb, url, attempt)
 
-    def _call(self, verb: str, url: str, request: Callable[[S3Store, str], T]) -> T:
-        bucket, key = stores.split(url)
-        if bucket not in self._buckets:
-            # A listing's refusal says why, and only a store can give a listing.
-            probe = self._connect(bucket, timeout=FIRST_SECONDS)
-            patience = PATIENCE_SECONDS if self.is_patient else FIRST_SECONDS
-            self._retry(
-                verb, url, lambda: probe.list(f"{key}/.qnd-none".lstrip("/")).collect(), patience
-            )
-            self._buckets[bucket] = self._connect(bucket, timeout=PATIENCE_SECONDS / 3)
-        return self._retry(verb, url, lambda: request(self._buckets[bucket], key), PATIENCE_SECONDS)
 
-    def _retry(self, verb: str, url: str, request: Callable[[], T], patience: float) -> T:
-        failed_at, pause = None, 0.1
-        endpoint = self._settings.get("endpoint", "AWS S3")
-        while True:
-            self.on_request()
-            started = time.monotonic()
-            try:
-                return request()
-            except (exceptions.BaseError, OSError, ValueError) as error:
-                fault = diagnose(str(error), bucket=stores.split(url)[0], endpoint=endpoint)
-            now, is_known = time.monotonic(), patience == PATIENCE_SECONDS
-            # A long upload that fails late has not been failing for long.
-            failed_at = failed_at or (now if is_known else started)
-            message = f"cannot {verb} {url}: {fault}"
-            if not fault.may_pass or now - failed_at >= patience:
-                raise self.error(message, fault.may_pass and is_known)
-            if is_known and now - failed_at >= QUIET_SECONDS and now - self._warned_at >= patience:
-                self._warned_at = now
-                self.warn(f"{message.rpartition(':')[0]}: trying for {patience:g} s")
-            time.sleep(random.SystemRandom().uniform(pause / 2, pause))
-            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-
-    def _connect(self, bucket: str, *, timeout: float) -> S3Store:
-        if mistake := _mistake_in(bucket, self._settings):
-            raise self.error(mistake, False)
-        return S3Store(
-            bucket,
-            client_options={
-                "allow_http": self._settings.get("endpoint", "").startswith("http://"),
-                "connect_timeout": timedelta(seconds=FIRST_SECONDS),
-                "timeout": timedelta(seconds=timeout),
-            },
-            # So that one lost part does not fail a whole upload or listing.
-            retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=timeout / 2)},
-            **self._settings,
-        )
+def _first_under(store: Bucket, key: str) -> object:
+    return next(iter(store.list(key, chunk_size=1)), None)
 
 
-def _mistake_in(bucket: str, settings: Mapping[str, str]) -> str | None:
-    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
-        return "an s3:// URL begins with a bucket's name alone: keys and the endpoint go in AWS_*"
-    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", settings.get("endpoint", "http://aws")):
-        return "AWS_ENDPOINT_URL must look like https://host:port, with no keys or quotes in it"
-    if ("access_key_id" in settings) != ("secret_access_key" in settings):
-        return "only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set: set both"
-    for name, value in settings.items():
-        if not (value.isascii() and value.isprintable()):
-            return f"{_SETTINGS[name][0]} holds a character that cannot be sent: set it again"
-    return None
+def _is_listed(store: Bucket, key: str) -> bool:
+    """Keys for `folder/*` alone are refused `folder`, and may be refused what is missing."""
+    try:
+        found = store.list_with_delimiter(os.path.dirname(key))
+    except REFUSALS as error:
+        if status_in(error) != 403:
+            raise
+        return False
+    return any(meta["path"] == key for meta in found["objects"])
+
+
+def _version(meta: Any) -> str:
+    return " ".join(filter(None, (meta["e_tag"], meta["version"])))
+
+
+def _bare_tag(version: str) -> str:
+    return version.partition(" ")[0].removeprefix("W/").strip('"')
 
 
 def _object(url: str, meta: Any) -> Object:
-    own = f"{stores.SCHEME}{stores.split(url)[0]}/{meta['path']}"
-    return Object(own, meta["size"], meta["last_modified"].timestamp(), meta["e_tag"])
+    own = f"{stores.root_of(url)}/{meta['path']}".rstrip("/")
+    return Object(own, meta["size"], meta["last_modified"].timestamp(), _version(meta))

@@ -14,15 +14,22 @@ from qnd_api.stores.errors import GoneError
 
 def fetch_data(client: Client, url: str, folder: Path) -> int:
     """A folder, one object or a glob's matches. Returns how many files there are."""
+    marks: list[str] = []
     if matches := globs.find(client, url):
         is_one = matches[0].url == stores.join(url)
         base = os.path.dirname(matches[0].url) if is_one else globs.fixed_folder(url)
         files = commits.files_among(client, base, matches)
-    elif not (files := commits.files_among(client, url, client.walk(url))):
+    else:
+        objects, marks = client.contents(url)
+        files = commits.files_among(client, url, objects)
+    if not files:
         raise client.error(
             f"{url} holds no files: check the URL, or fill it with `qnd push`", False
         )
     in_parallel(lambda name: _fetch(client, files[name], folder / name), list(files))
+    for mark in marks:
+        with suppress(FileExistsError, NotADirectoryError):  # A file has the same name.
+            (folder / stores.relative(mark, url)).mkdir(parents=True, exist_ok=True)
     return len(files)
 
 

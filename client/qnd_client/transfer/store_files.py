@@ -19,7 +19,7 @@ def entries(url: str) -> list[DirectoryEntry]:
         return [DirectoryEntry(posixpath.basename(one.url), one.size)]
     objects, folders = client.children(url)
     files = commits.files_among(client, url, objects)
-    if not (files or folders):
+    if not (files or folders or client.contents(url)[1]):
         raise Error(f"{url} holds no files")
     found = [DirectoryEntry(name, sum(p.size for p in parts)) for name, parts in files.items()]
     found += [DirectoryEntry(name, None) for name in folders if name != commits.PIECES]
@@ -28,12 +28,15 @@ def entries(url: str) -> list[DirectoryEntry]:
 
 def remove(url: str, *, recursive: bool) -> None:
     client = own_client()
-    one, inner = client.find(url), client.walk(url)
-    if not (one or inner):
+    one, (inner, marks) = client.find(url), client.contents(url)
+    if not (one or inner or marks):
         raise Error(f"{url} is no object; a checkpoint's files go only with their whole folder")
     if not (one or recursive):
         raise Error(f"{stores.join(url)} is a folder: add -r")
     client.delete(each.url for each in (one, *(inner if recursive else ())) if each)
+    if recursive:
+        # A mark that has the folder's very name lies beside it.
+        client.delete({*marks, f"{stores.join(url)}/"})
 
 
 def push(folder: Path, url: str) -> None:

@@ -119,6 +119,7 @@ def call(function: Callable[..., Any], files: Sequence[str]) -> Any:
             return function(filenames=list(names))
 
     # If the function itself is at fault, it raises again below.
+    dataset = None
     with suppress(Exception):
         if isinstance(dataset := with_names(files), tf.data.Dataset) and has_read:
             return dataset
@@ -130,4 +131,11 @@ def call(function: Callable[..., Any], files: Sequence[str]) -> Any:
         f"the input is larger than {variables.CACHE_SIZE}, so filenames holds path objects, "
         "whose files come as they are opened"
     )
-    return function(filenames=[_LazyPath(name) if stores.is_url(name) else name for name in files])
+    try:
+        return function(filenames=[_LazyPath(n) if stores.is_url(n) else n for n in files])
+    except (TypeError, ValueError):
+        # TensorFlow takes no path objects, but it can read Google's store by itself.
+        if dataset is not None and all(url.startswith("gs://") for url in urls):
+            logs.say_once("input_fn takes no path objects, so TensorFlow reads the URLs itself")
+            return dataset
+        raise

@@ -96,7 +96,8 @@ def remove(url: str) -> None:
     folder, name = os.path.split(url)
     if _is_committed(url):
         change(folder, lambda entries: entries.pop(name, None))
-    found = [each.url for each in (client().find(url), *client().walk(url)) if each]
+    objects, marks = client().contents(url)
+    found = [each.url for each in (client().find(url), *objects) if each] + marks
     if found:
         fence.check(url)
         client().delete(dict.fromkeys(found))

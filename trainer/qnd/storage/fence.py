@@ -16,6 +16,7 @@ from qnd.process.errors import StorageError
 from qnd.storage.remote import client
 from qnd_api import stores, variables
 from qnd_api.stores import commits
+from qnd_api.stores.client import NO_VERSION
 
 LEASE = ".qnd-lock"
 # Large files go here first. A successor empties it, which fails any copy that comes late.
@@ -44,13 +45,12 @@ def leading(folder: str) -> Iterator[None]:
         return json.dumps(record).encode()
 
     content = update(url, taken)
-    if client().write_over(url, content, None) or client().write_over(url, content, '"0"'):
-        raise StorageError(
-            f"the store of {folder} ignores conditional writes, so two leaders could spoil each "
-            "other's work: upgrade it, or keep the output on a volume"
-        )
     _names[folder] = name
     try:
+        # The true condition comes first: it finds the form in which this store takes one.
+        write(url, content)
+        if any(client().write_over(url, content, false) for false in (None, NO_VERSION)):
+            raise _unfit(url, "ignores conditional writes")
         left = client().walk(stores.join(folder, STAGE))
         check(url)
         client().delete(each.url for each in left)
@@ -110,12 +110,23 @@ def update(url: str, change: Callable[[bytes | None], bytes]) -> bytes:
 
 
 def _write_conditionally(url: str, look: Callable[[], tuple[bytes, str | None]]) -> bytes:
+    versions = set()
     for _ in range(_MAX_TRIES):
         content, version = look()
+        versions.add(version)
         check(url)
         if client().write_over(url, content, version):
             return content
+    if len(versions) == 1:
+        raise _unfit(url, "refuses a conditional write whose condition holds")
     raise StorageError(f"cannot write {url}, which keeps changing: give each job its own output")
+
+
+def _unfit(url: str, fault: str) -> StorageError:
+    return StorageError(
+        f"the store of {stores.root_of(url)} {fault}, so two leaders could spoil each other's "
+        "work: upgrade it, or keep the output on a volume"
+    )
 
 
 def _superseded(folder: str) -> StorageError:

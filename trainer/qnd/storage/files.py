@@ -1,7 +1,7 @@
 """Reading and writing where storage can fail. An error never passes for a missing file.
 
 Local files go through Python, since TensorFlow takes a folder that it cannot read for none.
-s3:// goes through `bucket`, and any other URL through TensorFlow.
+A store's URL goes through `bucket`, and any other URL through TensorFlow.
 """
 
 import errno

@@ -22,8 +22,8 @@ from qnd_api.quantities import parse_quantity
 from qnd_api.stores.client import Object, in_parallel
 from qnd_api.stores.errors import GoneError
 
-# In a path of any task's cache, the bucket and the key follow this.
-_INFIX = "/qnd-s3/"
+# In a path of any task's cache, the scheme, the bucket and the key follow this.
+_INFIX = "/qnd-stores/"
 _DEFAULT_BYTES = 10 << 30
 _FETCHERS = 4
 # A reader opens its file as soon as it has the path. After that the name may go.
@@ -35,7 +35,7 @@ def url_of(name: str) -> str | None:
     if stores.is_url(name):
         return name
     _, infix, rest = name.partition(_INFIX)
-    return stores.SCHEME + rest if infix else None
+    return rest.replace("/", "://", 1) if infix else None
 
 
 @dataclass
@@ -58,7 +58,7 @@ class InputCache:
         # The least recently used comes first.
         self._files: dict[str, _CachedFile] = {}
         for path in filter(Path.is_file, self._root.rglob("*")):
-            url = stores.SCHEME + path.relative_to(self._root).as_posix()
+            url = path.relative_to(self._root).as_posix().replace("/", "://", 1)
             self._files[url] = _CachedFile(path.stat().st_size, is_whole=True)
         self._bytes = sum(file.size for file in self._files.values())
         self._changed = threading.Condition()
@@ -189,7 +189,7 @@ class InputCache:
         return self._listed[url]
 
     def _path(self, url: str) -> Path:
-        return self._root.joinpath(*stores.split(url))
+        return self._root / stores.join(url).replace("://", "/", 1)
 
 
 def _changed(url: str) -> StorageError:

@@ -34,7 +34,7 @@ def _tried(folder: str) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             with files.probing(folder):
-                if local := files.on_disk(folder):  # gs:// has no locks.
+                if local := files.on_disk(folder):  # TensorFlow's file systems have no locks.
                     stack.enter_context(_locked(local))
         except files.ERRORS as error:
             raise UserError(

@@ -4,11 +4,12 @@ import glob
 import os
 import re
 import sys
+from contextlib import suppress
 
-from qnd.process.errors import UsageError
+from qnd.process.errors import StorageError, UsageError
 from qnd_api import stores
 
-_BUILT_IN_SCHEMES = ("file", "gs", "ram", "s3")
+_BUILT_IN_SCHEMES = ("file", "ram", *(scheme.removesuffix("://") for scheme in stores.SCHEMES))
 _MAX_LISTED = 8
 
 
@@ -24,7 +25,7 @@ def check_scheme(path: str, flag: str) -> str | None:
     if match[1] not in known:
         raise UsageError(
             f"{flag} has the unknown URL scheme {match[0]} ({path}): "
-            "use s3:// or gs://, or mount the storage as a volume and give its path"
+            f"use {', '.join(stores.SCHEMES)}, or mount the storage as a volume and give its path"
         )
     return match[1]
 
@@ -82,8 +83,10 @@ def _find_objects(pattern: str) -> tuple[list[str], str]:
         input_cache.shared().note(objects)
         return [each.url for each in objects], ""
     folder = globs.fixed_folder(pattern)
-    while not (names := bucket.names(folder)) and stores.split(folder)[1]:
-        folder = os.path.dirname(folder)
+    names = bucket.names(folder)
+    with suppress(StorageError):  # The keys may not reach that far.
+        while not names and stores.split(folder)[1]:
+            names, folder = bucket.names(os.path.dirname(folder)), os.path.dirname(folder)
     return [], f" ({_describe(folder, names)})"
 
 

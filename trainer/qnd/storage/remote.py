@@ -1,16 +1,17 @@
-"""This process's client for s3:// URLs."""
+"""This process's client for object storage."""
 
 import functools
 import os
 
 from qnd.process import logs, supervisor_link, watchdog
 from qnd.process.errors import StorageError, StorageOutageError
+from qnd_api import stores
 from qnd_api.stores.client import Client, is_known_to_job
 
 
 def client() -> Client:
     # A notebook may set the keys after a first try without.
-    settings = tuple(pair for pair in os.environ.items() if pair[0].startswith("AWS_"))
+    settings = tuple(pair for pair in os.environ.items() if stores.is_setting(pair[0]))
     return _client(settings)
 
 
