@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from no_clouds import NOWHERE
 from other_clouds import ACCOUNT, ACCOUNT_KEY, sas_token
 from qnd_api.stores import connections, downloads
 from qnd_api.stores.client import Client
@@ -15,8 +16,6 @@ from qnd_api.stores.errors import StoreError
 from qnd_client import store_credentials
 from qnd_client.transfer import store_files
 from store import ACCESS_KEY, AZURE, SECRET_KEY, every_cloud, keys_only_for
-
-NOWHERE = "http://127.0.0.1:9"
 
 
 @pytest.fixture

@@ -15,7 +15,9 @@ import pytest
 from cluster import wait_until
 from command import Running, qnd
 from fitting import contents, start_fit, succeed
-from store import SECRET_KEY, Proxy
+from other_clouds import put_mark
+from qnd_api import stores
+from store import SECRET_KEY, Proxy, every_cloud, keys_only_for
 from training import (
     EXAMPLE,
     ROOT,
@@ -54,6 +56,7 @@ def layout(folder):
     return sorted(n.rpartition("/")[2] for n in names if "tfevents" not in n and ".qnd-" not in n)
 
 
+@every_cloud
 def test_a_job_that_resumes_there_ends_as_on_a_disk(tasks, store, flags, tmp_path):
     same = "--seed=1", "--save_checkpoints_steps=10", "--keep_checkpoint_max=1", "--export"
     for steps in (20, 50):
@@ -234,6 +237,7 @@ def test_a_keras_model_is_saved_there_and_another_starts_from_it(
     assert f"loaded {count} of {count} variables from {store.url}/{source}" in second.log
 
 
+@every_cloud
 def test_a_fit_script_that_is_stopped_gives_the_files_of_one_that_was_not(tasks, store, tmp_path):
     def start(name, output, **env):
         return start_fit(
@@ -258,6 +262,7 @@ def test_a_fit_script_that_is_stopped_gives_the_files_of_one_that_was_not(tasks,
     assert (copy / "results.json").read_text() == (expected / "results.json").read_text()
 
 
+@every_cloud
 def test_a_store_gets_every_name_and_the_files_behind_a_link(tasks, store, tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import os\nos.makedirs('runs/1')\nos.symlink('runs/1', 'latest')\n"
@@ -312,3 +317,46 @@ def test_a_stored_output_resumes(store, tmp_path):
     copy = pulled(store, tmp_path / "copy")
     assert weights(copy)["global_step"] == 40
     assert train(f"{store.url}/run") == train(copy)
+
+
+def push_as_tensorflow_wrote(store, port, sample):
+    """Before qnd had a client for gs://: plain files, a mark for each folder, and no lease."""
+    folder = ROOT / "tests/stored" / sample
+    store.push(folder, "run")
+    store.client.delete([f"{store.url}/run/.qnd-lock"])
+    for path in (folder, *filter(Path.is_dir, folder.rglob("*"))):
+        put_mark(port, stores.join(store.url, "run", str(path.relative_to(folder))))
+    return folder
+
+
+@pytest.mark.parametrize("scheme", ["gs"])
+def test_an_output_that_tensorflow_wrote_resumes(store, store_port, tmp_path):
+    models = runpy.run_path(str(ROOT / "tests/stored/models.py"))
+    sample = push_as_tensorflow_wrote(store, store_port, "graph-stopped")
+    put_mark(store_port, f"{store.url}/run/unfinished-model.ckpt-99_temp")
+    functions = [models[name] for name in ("graph_model", "training_rows", "eval_rows")]
+
+    def train(output):
+        args = [f"--output_dir={output}", "--train_steps=60", "--keep_checkpoint_max=1", "--export"]
+        return run_in_process(args, *functions, prepare_filename_queues=False)
+
+    copy = pulled(store, tmp_path / "copy")
+    np.testing.assert_equal(weights(copy), weights(sample))
+    assert train(f"{store.url}/run") == train(copy)
+    assert layout(pulled(store, tmp_path / "after")) == layout(copy)
+    assert not any("unfinished" in name for name in store.client.children(f"{store.url}/run")[1])
+
+
+def test_keys_for_one_folder_are_enough_to_train_and_to_start_from_it(store, monkeypatch, capsys):
+    models = runpy.run_path(str(ROOT / "tests/stored/models.py"))
+    functions = [models[name] for name in ("graph_model", "training_rows", "eval_rows")]
+    for name, value in keys_only_for(store.url, store.variables).items():
+        monkeypatch.setenv(name, value)
+
+    for args in (
+        [f"--output_dir={store.url}", "--export"],
+        [f"--output_dir={store.url}/next", f"--init_from={store.url}"],
+    ):
+        run_in_process([*args, "--train_steps=5"], *functions, prepare_filename_queues=False)
+
+    assert f"variables from {store.url}/model.ckpt-5" in "".join(capsys.readouterr())
