@@ -13,7 +13,7 @@ if scripts/cluster.sh kubeconfig >/dev/null 2>&1; then
   echo "this starts a cluster of its own: run 'scripts/cluster.sh down' first" >&2
   exit 1
 fi
-scripts/install-cluster-tools.sh
+QND_AZURITE=1 scripts/install-cluster-tools.sh
 folder=$(mktemp -d)
 registry=
 finish() {

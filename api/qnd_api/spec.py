@@ -69,7 +69,7 @@ class Evaluator(Tasks):
     """1 for an evaluator, or 0 to let the leader evaluate."""
 
 
-StoreUrl = Annotated[str, Field(max_length=2048, pattern=r"^s3://[A-Za-z0-9._-]+(/.*)?$")]
+StoreUrl = Annotated[str, Field(max_length=2048, pattern=r"^(s3|gs|az)://[A-Za-z0-9._-]+(/.*)?$")]
 
 
 class DataMount(CheckedModel):
@@ -172,7 +172,7 @@ class Output(CheckedModel):
     sub_path: SubPath | None = None
     """Use only this folder of the claim in claimName."""
     url: str | None = Field(default=None, max_length=2048, pattern=r"^[a-z][a-z0-9+.-]*://.+$")
-    """s3://bucket/folder, or a location that TensorFlow can write to, such as gs://."""
+    """A folder at an s3://, gs:// or az:// URL, or a location that TensorFlow can write to."""
     ephemeral: StrictBool = False
     """Keep the output only as long as the leader's pod. A restart then begins at step 0."""
 

@@ -153,7 +153,7 @@ def push(
     image: str | None = None,
     **login: Unpack[Login],
 ) -> None:
-    """Upload a folder's files to a claim, which is made if need be, or to an s3:// URL."""
+    """Upload a folder's files to a claim, which is made if need be, or to a store's URL."""
     new_claim = storage_classes.NewClaim(size=size, storage_class=storage_class, is_shared=shared)
     if not stores.is_url(to):
         claim_upload.push(_scope(login).api, Path(folder), to, new_claim, image=image)
@@ -171,7 +171,7 @@ def pull(
     image: str | None = None,
     **login: Unpack[Login],
 ) -> None:
-    """Download the output of a job, even of a deleted one, or what is at an s3:// URL."""
+    """Download the output of a job, even of a deleted one, or what is at a store's URL."""
     scope, word = _scope(login), _word(job)
     if stores.is_url(word):
         download.pull_url(word, Path(folder), whole=all)

@@ -25,7 +25,7 @@ def deployment(job: TFQndJob, settings: Settings, *, follows: bool, node: str | 
     leader = user_template(job.spec, job.spec.leader.role)
     own_dir = flag_value(trainer_container(leader), "output_dir")
     logdir = own_dir or escape(volumes.output_dir(job))
-    # TensorBoard cannot read s3://, so it is given copies of the event files.
+    # TensorBoard cannot read a store, so it is given copies of the event files.
     is_stored = stores.is_url(logdir)
     rendered = render(
         "tensorboard_deployment",

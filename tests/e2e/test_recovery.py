@@ -172,7 +172,7 @@ def silent_node(namespace, cluster):
 
 
 def test_pods_of_a_lost_node_are_abandoned_but_never_the_leader(namespace, cluster, silent_node):
-    output = {"url": "gs://never-opened/run"}
+    output = {"url": "hdfs://never-opened/run"}
     job = ShellJob(
         namespace, **CLUSTER, template={"spec": {"nodeName": silent_node}}, output=output
     )

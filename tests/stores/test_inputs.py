@@ -120,7 +120,7 @@ def test_more_data_than_the_cache_holds_streams_through_it(
     use_cache(5)
     held = []
     proxy.fault = lambda *_: held.append(
-        sum(len(f) for *_, f in os.walk(tmp_path / "cache/qnd-s3"))
+        sum(len(f) for *_, f in os.walk(tmp_path / "cache/qnd-stores"))
     )
 
     assert rows_of(function, in_store) == rows_of(function, on_disk)

@@ -26,7 +26,7 @@ from qnd.storage import (
 from qnd.storage.checkpoints import Checkpoints
 from qnd_api.stores import client as clients
 from qnd_api.stores.client import Client
-from store import AZURE, Proxy, every_cloud
+from store import Proxy, every_cloud
 
 
 class KilledError(Exception):
@@ -127,9 +127,9 @@ def test_a_leader_killed_in_a_save_leaves_a_checkpoint_and_no_litter(store, step
 
 
 @pytest.mark.usefixtures("one_request_at_a_time")
-@pytest.mark.parametrize("scheme", ["gs", "s3", AZURE])
+@every_cloud
 @pytest.mark.parametrize("only_writes", [True, False])
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_a_lost_leader_cannot_undo_its_successors_work(store, monkeypatch, only_writes):
     monkeypatch.setattr(bucket, "_MAX_AT_ONCE", 10)
 
@@ -186,6 +186,25 @@ def test_an_earlier_pod_cannot_take_the_output_back(store, monkeypatch, turns, i
         return False
 
     assert list(map(claims, turns)) == [True] * (len(turns) - 1) + [not is_refused]
+
+
+@every_cloud
+def test_a_write_that_was_held_up_does_not_land_after_a_successors(store):
+    url = f"{store.url}/a"
+
+    def succeed():
+        with leading(store.url):
+            files.replace_text(url, "successor")
+
+    for _ in ("a new file", "one that exists"):
+        with (
+            leading(store.url),
+            before_request(0, succeed, only_writes=True),
+            pytest.raises(StorageError, match="another leader has taken"),
+        ):
+            files.replace_text(url, "lost leader")
+        assert store.get("a") == b"successor"
+        store.put("a", b"earlier")
 
 
 def test_a_store_that_ignores_conditions_is_refused(store, monkeypatch):

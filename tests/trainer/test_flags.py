@@ -20,7 +20,7 @@ CLUSTER = ["--master_host=a:1", "--ps_hosts=b:1", "--worker_hosts=c:1,d:1"]
     [
         ([f"--train_file={SAMPLE}/trian-*"], "--train_file matches no files"),
         ([f"--eval_file={SAMPLE}/none"], "holds: LICENSE, README.md, eval-0.tfrecords"),
-        (["--train_file=az://bucket/train-*"], "--train_file has the unknown URL scheme az://"),
+        (["--train_file=ftp://bucket/train-*"], "--train_file has the unknown URL scheme ftp://"),
         (["--output_dir=hdfs://x/y"], "--output_dir has the unknown URL scheme hdfs://"),
         (["--ps_hosts=a:1,b"], "--ps_hosts holds 'b', which is not HOST:PORT"),
         (["--worker_hosts=a:70000"], "--worker_hosts holds 'a:70000'"),

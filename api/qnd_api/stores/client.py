@@ -174,12 +174,13 @@ class Client(Connections):
         if not version:
             return put("create")
         tag, _, number = version.partition(" ")
+        numbered = {"version": number} if number else {}
         if (bucket := stores.root_of(url)) not in self._buckets_without_quotes:
-            if put({"e_tag": tag, "version": number or None}):
+            if put({"e_tag": tag} | numbered):
                 return True
             if getattr(self._head(url), "version", None) != version:
                 return False
-        if is_written := put({"e_tag": _bare_tag(tag), "version": number or None}):
+        if is_written := put({"e_tag": _bare_tag(tag)} | numbered):
             self._buckets_without_quotes.add(bucket)
         return is_written
 

@@ -73,19 +73,21 @@ class Connections:
             if (root := stores.root_of(url)) not in self._connections:
                 self._connections[root] = self._connect(verb, url)
             link, key = self._connections[root], stores.split(url)[1]
-            attend = partial(stalls.attend, on_progress=self.on_request)
-            if verb in ("read", "list"):
-                # The library ends a read that stalls, so one that goes on is progress.
-                send = partial(request, link.reader, key)
-                attempt = partial(attend, send, seconds=STALL_SECONDS, progress=time.monotonic)
-            else:
-                rate = _JOINED_BYTES_PER_SECOND if stalls.can_be_seen() else stalls.SLOWEST_RATE
-                attempt = partial(
-                    attend,
-                    partial(request, link.writer, key),
+            reads = verb in ("read", "list")
+            rate = _JOINED_BYTES_PER_SECOND if stalls.can_be_seen() else stalls.SLOWEST_RATE
+
+            def state() -> object:
+                # The library ends a read that stalls, so one that goes on makes progress.
+                return time.monotonic() if reads else (progress(), stalls.unsent_bytes(link.ports))
+
+            def attempt() -> T:
+                return stalls.attend(
+                    partial(request, link.reader if reads else link.writer, key),
                     seconds=STALL_SECONDS + size / rate,
-                    progress=lambda: (progress(), stalls.unsent_bytes(link.ports)),
+                    progress=state,
+                    on_progress=self.on_request,
                 )
+
             return self._retry(link.cloud, verb, url, attempt, is_known=True)
         except StoreError as error:
             raise self.error(str(error), error.may_pass) from None
@@ -100,13 +102,13 @@ class Connections:
         bucket, key = stores.split(url)
         cloud = clouds.BY_SCHEME[stores.scheme_of(url)](self.environment)
 
-        def probe(**signing: bool) -> dict[str, bool]:
+        def probe(**signing: Any) -> dict[str, Any]:
             # A listing's refusal says why, and only a store can give a listing.
             store = cloud.open(bucket, **_limits(timeout=FIRST_SECONDS), **signing)
             store.list(f"{key}/.qnd-none".lstrip("/")).collect()
             return signing
 
-        def find_signing() -> dict[str, bool]:
+        def find_signing() -> dict[str, Any]:
             try:
                 return probe()
             except REFUSALS as error:

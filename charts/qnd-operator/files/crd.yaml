@@ -203,7 +203,7 @@ spec:
                       description: The PersistentVolumeClaim to mount.
                     url:
                       maxLength: 2048
-                      pattern: ^s3://[A-Za-z0-9._-]+(/.*)?$
+                      pattern: ^(s3|gs|az)://[A-Za-z0-9._-]+(/.*)?$
                       type: string
                       description: A folder, an object or a glob in a store. Each task gets a copy before
                         it starts.
@@ -240,7 +240,7 @@ spec:
                     description: A ConfigMap that holds the files, or code.tar.gz.
                   url:
                     maxLength: 2048
-                    pattern: ^s3://[A-Za-z0-9._-]+(/.*)?$
+                    pattern: ^(s3|gs|az)://[A-Za-z0-9._-]+(/.*)?$
                     type: string
                     description: A .tar.gz in a store.
                   sha256:
@@ -299,8 +299,8 @@ spec:
                     maxLength: 2048
                     pattern: ^[a-z][a-z0-9+.-]*://.+$
                     type: string
-                    description: s3://bucket/folder, or a location that TensorFlow can write to, such
-                      as gs://.
+                    description: A folder at an s3://, gs:// or az:// URL, or a location that TensorFlow
+                      can write to.
                   ephemeral:
                     default: false
                     description: Keep the output only as long as the leader's pod. A restart then begins

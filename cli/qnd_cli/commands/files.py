@@ -38,7 +38,7 @@ _image_option = click.option("--image", help="The helper pod's image. busybox is
 @_image_option
 @cluster_options
 def push(folder: Path, claim: str, **options: Any) -> None:
-    """Upload a folder's files to a claim, which is made if need be, or to an s3:// URL."""
+    """Upload a folder's files to a claim, which is made if need be, or to a store's URL."""
     qnd_client.push(folder, claim, **options, **login())
 
 
@@ -51,7 +51,7 @@ def push(folder: Path, claim: str, **options: Any) -> None:
 @_image_option
 @scope_options
 def pull(job: str, folder: Path, whole: bool, image: str | None) -> None:
-    """Download a job's output, also after it has ended. JOB may be an s3:// URL."""
+    """Download a job's output, also after it has ended. JOB may be a store's URL."""
     qnd_client.pull(job, folder, all=whole, image=image, local=is_local(), **login())
 
 
@@ -59,7 +59,7 @@ def pull(job: str, folder: Path, whole: bool, image: str | None) -> None:
 @click.argument("place", metavar="[CLAIM[:PATH]|URL]", required=False)
 @cluster_options
 def list_files(place: str | None) -> None:
-    """List the claims, or the files on one or at an s3:// URL."""
+    """List the claims, or the files on one or at a store's URL."""
     from qnd_cli import display
     from qnd_client.transfer import claim_files
     from qnd_client.transfer import store_files as store
@@ -80,7 +80,7 @@ def list_files(place: str | None) -> None:
 @yes_option
 @cluster_options
 def remove(places: tuple[str, ...], recursive: bool, yes: bool) -> None:
-    """Delete files on a claim or at an s3:// URL, or a whole claim."""
+    """Delete files on a claim or at a store's URL, or a whole claim."""
     from qnd_client.submission import output_deletion
     from qnd_client.transfer import claim_files
     from qnd_client.transfer import store_files as store

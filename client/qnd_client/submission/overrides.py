@@ -146,7 +146,7 @@ def _variable(text: str) -> Json:
 
 
 def _without_keys(option: str, url: str) -> str:
-    if stores.is_url(url) and re.match(r"[^/]*@|[^/:]*:[^/].*@", url.removeprefix(stores.SCHEME)):
+    if stores.is_url(url) and re.match(r"[^/]*@|[^/:]*:[^/].*@", url.partition("://")[2]):
         raise Error(f"{option} seems to hold keys: put them in a Secret, for --env-from-secret")
     return url
 

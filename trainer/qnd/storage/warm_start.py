@@ -25,7 +25,8 @@ def locate(settings: WarmStartSettings) -> str:
     paths.check_scheme(path, "--init_from")
     path = re.sub(f"{checkpoint_names.SUFFIX}$", "", path)
     folder, name = os.path.split(path)
-    beside = files.names(folder)
+    # A store's keys may hold for this folder alone, and not for the one around it.
+    beside = [] if stores.is_url(path) and files.is_folder(path) else files.names(folder)
     if f"{name}.index" in beside:
         return _whole(path)
     if name in beside and name.endswith(KERAS_FILES):
