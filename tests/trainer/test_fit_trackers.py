@@ -3,12 +3,16 @@
 import os
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import keras
 import pytest
 
 from fitting import start_fit, succeed
+from qnd.adapter import wandb_hooks
+from qnd.fit.callbacks import Callbacks
+from qnd.fit.trackers import wandb_runs
 from qnd.fit.trackers.leader_only import only_reports, report_as_the_leader
 from qnd.fit.workdir import write_hooks
 from qnd.fit.workdir.workspace import Workspace
@@ -38,6 +42,61 @@ def test_a_follower_drops_only_callbacks_that_cannot_steer(mlflow):
         assert not only_reports(type("Own", (kind,), {"__module__": "__main__"})())
     assert not only_reports(callbacks.EarlyStopping())
     assert not only_reports(checkpoint("best.keras"))
+
+
+def test_tensorboard_goes_on_from_the_state_of_a_call_that_had_ended(tmp_path):
+    def begun():
+        board = keras.callbacks.TensorBoard(tmp_path, update_freq=1, write_graph=False)
+        callbacks = Callbacks([board], 0, is_leader=True, root=str(tmp_path))
+        callbacks.all.set_model(keras.Sequential())
+        callbacks.note_settings()
+        board.on_train_begin()
+        callbacks.note_settings()
+        return callbacks, board
+
+    first, board = begun()
+    board.on_train_batch_begin(0)
+    board.on_train_end()
+    second, board = begun()
+
+    second.load(first.state(arrays := {}), arrays)
+    board.on_train_batch_begin(0)
+    board.on_train_end()
+
+    assert board._global_train_batch == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "resumes"),
+    [
+        ({"project": "mine"}, {}, True),
+        ({"id": "own"}, {}, False),
+        ({"resume": "never"}, {}, False),
+        ({"settings": {"run_id": "own"}}, {}, False),
+        ({}, {"WANDB_SWEEP_ID": "sweep"}, False),
+    ],
+)
+def test_a_new_leader_resumes_each_wandb_run_unless_the_script_chooses(
+    monkeypatch, arguments, env, resumes
+):
+    stored, hooks, given = {"wandb": ["first", "second"]}, [], []
+
+    def init(**named):
+        given.append(named)
+        return SimpleNamespace(id=named.get("id", "new"))
+
+    monkeypatch.setattr(os, "environ", os.environ | env)
+    monkeypatch.setattr(wandb_hooks, "intercept_init", hooks.append)
+    monkeypatch.setattr(wandb_hooks, "allow_config_changes", lambda: None)
+    wandb_runs.resume_in_the_leader(
+        SimpleNamespace(runs_of=stored.get, note_runs=stored.__setitem__)
+    )
+
+    made = [hooks[0](init, **arguments).id for _ in range(3)]
+
+    added = [{"id": each, "resume": "allow"} if resumes else {} for each in ("first", "second")]
+    assert given == [arguments | each for each in (*added, {})]
+    assert stored == {"wandb": made}
 
 
 @pytest.mark.thorough

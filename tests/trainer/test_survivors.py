@@ -90,6 +90,14 @@ def test_the_others_train_on_while_a_task_is_replaced(as_under_python, kind):
     assert log.count("has joined: 3 of 3 tasks train on") == 3
 
 
+def points(folder, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.util.tensor_util import make_ndarray
+
+    board = EventAccumulator(str(folder / "board/train"), {"tensors": 0}).Reload()
+    return sorted((x.step, float(make_ndarray(x.tensor_proto))) for x in board.Tensors(tag))
+
+
 @pytest.mark.parametrize(
     "faults",
     [
@@ -108,8 +116,6 @@ def test_the_others_train_on_while_a_task_is_replaced(as_under_python, kind):
 def test_callbacks_files_and_trackers_end_as_if_nothing_had_happened(
     as_under_python, tmp_path, monkeypatch, faults
 ):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
     env = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
     store = (tmp_path / "store").as_uri()
 
@@ -122,8 +128,10 @@ def test_callbacks_files_and_trackers_end_as_if_nothing_had_happened(
     (only,) = (client := mlflow.MlflowClient(store)).search_runs(["0"])
     own, rows = (client.get_metric_history(only.info.run_id, each) for each in ("own", "rows"))
     assert (sorted(point.step for point in own), len(rows)) == (list(range(6)), 1)
-    board = EventAccumulator(str(tmp_path / "output/files/board/train"), {"tensors": 0}).Reload()
-    assert sorted(event.step for event in board.Tensors("epoch_loss")) == list(range(6))
+    for tag, count in {"epoch_loss": 6, "batch_loss": 33}.items():
+        found, expected = (points(tmp_path / each, tag) for each in ("output/files", "plain"))
+        assert len(expected) == count
+        np.testing.assert_allclose(found, expected, atol=1e-4)
     assert {line.step for line in evaluation_lines(log)} == {11 * n for n in range(2, 8)}
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +14,7 @@ from qnd.fit import checksums
 from qnd.fit.closures import ClosureVariables
 from qnd.fit.resume import callback_state
 from qnd.fit.trackers import leader_only
+from qnd.fit.trackers.batch_events import BatchEvent
 from qnd.fit.workdir.overlay import is_within
 from qnd.process import logs
 
@@ -24,8 +25,8 @@ _BATCH_HOOKS = (
 )
 # Around a function, an array that is larger is taken to be data and not state.
 _LARGEST_AROUND = 16 << 20
-# What Keras gives each callback anew.
-_GIVEN = ("params", "_model")
+# What Keras gives each callback anew, and the contexts that TensorBoard has entered.
+_GIVEN = ("params", "_model", "_prev_summary_state")
 
 
 def verbosity(asked: Any) -> Any:
@@ -53,6 +54,10 @@ class Callbacks:
         self.may_steer_batches = any(_has_any(each, _BATCH_HOOKS) for each in steering)
         self.hears_validation = any(_has_any(each, _TEST_HOOKS) for each in steering)
         self.hears_the_end = any(_has_any(each, ("on_train_end",)) for each in steering)
+        self.reports_batches = any(
+            _has_any(each, _BATCH_HOOKS) and getattr(each, "update_freq", None) != "epoch"
+            for each in filter(leader_only.only_reports, wanted)
+        )
         self._settings: dict[str, dict[str, Any]] | None = None
         self._has_begun = False
 
@@ -91,19 +96,31 @@ class Callbacks:
     def load(self, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         for key, callback in self._by_key():
             for name, value in saved.get(key, {}).items():
-                callback_state.assign(callback, name, callback_state.decode(value, arrays))
+                if name not in _GIVEN:
+                    callback_state.assign(callback, name, callback_state.decode(value, arrays))
             if isinstance(callback, keras.callbacks.CSVLogger) and callback.keys:
                 callback.append_header = False
         for file in self._open_files():  # What it had written is back.
             file.seek(0, os.SEEK_END)
 
-    def make_up_for(self, epochs: Sequence[tuple[int, Any]], *, has_ended: bool) -> None:
-        """In a new leader: tell those that only report of the ends of epochs that they missed."""
-        for each in filter(leader_only.only_reports, self.all.callbacks):
-            if has_ended and not self._has_begun:
+    def begin_reporting(self) -> None:
+        """In a new leader, before it loads their state: the replay of a whole call begins none."""
+        if not self._has_begun:
+            for each in filter(leader_only.only_reports, self.all.callbacks):
                 each.on_train_begin()
+
+    def make_up_for(
+        self, batches: Sequence[BatchEvent], epochs: Sequence[tuple[int, Any]], *, has_ended: bool
+    ) -> None:
+        """In a new leader: tell those that only report of what they have missed, in its order."""
+        for each in filter(leader_only.only_reports, self.all.callbacks):
+            left = deque(batches)
             for epoch, epoch_logs in epochs:
+                while left and left[0].epoch <= epoch:
+                    left.popleft().tell(each)
                 each.on_epoch_end(epoch, dict(epoch_logs))
+            for event in left:
+                event.tell(each)
             if has_ended:
                 each.on_train_end()
 

@@ -25,6 +25,7 @@ from qnd.fit.resume import rng
 from qnd.fit.resume.replay import Stage
 from qnd.fit.settings import STALL_SECS
 from qnd.fit.step_runner import StepRunner
+from qnd.fit.trackers.batch_events import BatchEvent
 from qnd.fit.worker_group import SyncPoint
 from qnd.inputs.tuning import tuned
 from qnd.process import logs, signals, watchdog
@@ -189,8 +190,10 @@ class FitCall:
             self._callbacks.note_settings()
         elif event == "on_train_batch_begin":
             self._take_over()  # A callback may have compiled the model again.
+            self._note_batch(arguments[0])
         elif event == "on_train_batch_end":
             self._position.logs = arguments[1]
+            self._note_batch(*arguments)
             if synced and self._syncs_each_batch:
                 synced.follow_leaders_pace()
             if context.reporter:
@@ -210,6 +213,12 @@ class FitCall:
             if event == "on_epoch_end" and arguments[0] == self._arguments["epochs"] - 1:
                 self._state.note_end_of_epochs(synced)
         self._begin_pass(event)
+
+    def _note_batch(self, batch: int, step_logs: Mapping[str, Any] | None = None) -> None:
+        if self._callbacks.reports_batches and self._group.tasks.survives:
+            numbers = None if step_logs is None else _numbers_in(step_logs)
+            event = BatchEvent(self._context.step, self._position.epoch, batch, numbers)
+            self._position.batches.all.append(event)
 
     def _train(self, iterator: Any) -> Any:
         replay, context = self._replay, self._context
@@ -249,6 +258,8 @@ class FitCall:
             self._meet(usable(whole_of(batches[0])))
         if self._synced and self._syncs_each_batch:
             self._synced.follow_leaders_pace()
+        if saves:
+            self._position.batches.note_save(context.step)
         if saves and saver:
             self._save(Stage.STEP)
         elif saves and point:

@@ -21,6 +21,7 @@ from qnd.fit.resume.fingerprint import Fingerprint
 from qnd.fit.resume.replay import Pass, Replay, Stage
 from qnd.fit.resume.run_record import RECORD
 from qnd.fit.resume.timestamps import Timestamps
+from qnd.fit.trackers.batch_events import BatchEvents
 from qnd.fit.workdir.blobs import Blobs
 from qnd.keras_model import metrics, state
 from qnd.process import logs, watchdog
@@ -41,6 +42,7 @@ class FitProgress:
     # The logs of each epoch and the results of each validation, which a new leader reports.
     epochs: list[tuple[int, Any]] = field(default_factory=list)
     validations: list[tuple[int, Any]] = field(default_factory=list)
+    batches: BatchEvents = field(default_factory=BatchEvents)
 
 
 class FitState:
@@ -212,6 +214,7 @@ class FitState:
             record["files"] = dict.fromkeys(self._noted_files.difference(written)) | record["files"]
             reports = [position.epochs, position.validations]
             record["reports"] = callback_state.encode(reports, values)
+            record["batches"] = list(position.batches.all)
         if stage == Stage.RETURN and self._before_end:
             earlier, record["before_end"] = self._before_end
             values |= {
@@ -251,6 +254,8 @@ class FitState:
             read_ahead.wait()
         is_from_a_peer = "reports" in record
         own = json.loads(self.saved[RECORD]) if is_from_a_peer and self.saved else {}
+        if is_from_a_peer:
+            self._callbacks.begin_reporting()
         if own:
             self._take_leaders_part(own)
         self._restore_files(record)
@@ -286,7 +291,7 @@ class FitState:
             loss = position.logs.get("loss")
             context.reporter.resumed(context.step, loss, is_saved=not is_from_a_peer)
         if is_from_a_peer:
-            self._take_reports(values, own.get("epoch", 0))
+            self._take_reports(values, own)
         events = record["events"] if "events" in record else self._events_of_first_format(record)
         context.recorder.load_call(events, self._timestamps.renamed)
         self.saved = {}
@@ -317,17 +322,25 @@ class FitState:
         if context.checkpointer and int(self.saved[state.STEP]) > int(self._values[state.STEP]):
             context.checkpointer.supersede(context.call_name)
 
-    def _take_reports(self, values: state.Values, saved_epoch: int) -> None:
+    def _take_reports(self, values: state.Values, own: Mapping[str, Any]) -> None:
+        """A new leader reports what has happened since its `own` save."""
         position, record, reporter = self.position, self._record, self._context.reporter
         position.epochs, position.validations = callback_state.decode(record["reports"], values)
+        position.batches = BatchEvents(record["batches"])
         if "before_end" in record:
             names = (name for name in values if name.startswith(_BEFORE_END))
             earlier = {name.removeprefix(_BEFORE_END): values[name] for name in names}
             self._before_end = earlier, record["before_end"]
         if reporter:
             self.fingerprint.warn_of_layers(record)
-            missed = [each for each in position.epochs if each[0] >= saved_epoch]
-            self._callbacks.make_up_for(missed, has_ended=record["stage"] == Stage.RETURN)
+            step, epoch = (int(self.saved[state.STEP]), own["epoch"]) if own else (-1, 0)
+            epoch += own.get("stage") == Stage.RETURN
+            missed = [each for each in position.epochs if each[0] >= epoch]
+            batches, has_ended = (
+                position.batches.since(step, epoch),
+                record["stage"] == Stage.RETURN,
+            )
+            self._callbacks.make_up_for(batches, missed, has_ended=has_ended)
             for step, results in position.validations[-max(1, len(missed)) :]:
                 reporter.validated(step, results)
 

@@ -38,10 +38,8 @@ class RunRecord:
         theirs = self._stored.get("job", self._job if restarts > [1, 0] else None)
         self.is_same_job = bool(self._job) and theirs == self._job
         self.has_run_before = bool(self._stored)
-        # The script's runs so far, unless it begins its work anew.
-        goes_on = not self._stored.get("finished")
-        goes_on &= self._stored.get("script", self.script) == self.script
-        self.mlflow_runs: Sequence[str] = self._stored.get("mlflow_runs", ()) if goes_on else ()
+        self._goes_on = not self._stored.get("finished")
+        self._goes_on &= self._stored.get("script", self.script) == self.script
 
     def check(self) -> None:
         """Before the script starts. Nobody must take an earlier run's result for this one's."""
@@ -78,9 +76,13 @@ class RunRecord:
     def note_loop(self, blob: str | None) -> None:
         self._update(loop=blob)
 
-    def note_mlflow_runs(self, ids: Sequence[str]) -> None:
+    def runs_of(self, tracker: str) -> Sequence[str]:
+        """The ids of the script's runs so far, unless it begins its work anew."""
+        return list(self._stored.get(f"{tracker}_runs", ())) if self._goes_on else ()
+
+    def note_runs(self, tracker: str, ids: Sequence[str]) -> None:
         with write_hooks.paused():
-            self._update(mlflow_runs=list(ids))
+            self._update(**{f"{tracker}_runs": list(ids)})
 
     def note_save(self, reads: files_read.FilesRead, changed: Collection[str]) -> None:
         read, written = reads.record([*self._stored.get("written", ()), *changed])

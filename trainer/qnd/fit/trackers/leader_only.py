@@ -5,7 +5,8 @@ import os
 import keras
 
 from qnd.adapter import tf_writers
-from qnd.fit.trackers import mlflow_runs, mlflow_stores
+from qnd.fit.resume.run_record import RunRecord
+from qnd.fit.trackers import mlflow_runs, mlflow_stores, wandb_runs
 from qnd.storage import files
 
 _TRACKERS = frozenset(
@@ -37,10 +38,11 @@ def leave_reporting_to_the_leader(scratch: str) -> None:
     tf_writers.divert_reports(os.path.join(scratch, "summaries"))
 
 
-def report_as_the_leader(output_dir: str, record: mlflow_runs.RunIds | None = None) -> None:
+def report_as_the_leader(output_dir: str, record: RunRecord | None = None) -> None:
     """For the leader, before it enters its workspace."""
     if record:
         mlflow_runs.resume_in_the_leader(record)
+        wandb_runs.resume_in_the_leader(record)
     # An MLflow database would note for good that artifacts go in the overlay, which does not last.
     if local := files.on_disk(output_dir):
         folder = os.path.abspath(local)

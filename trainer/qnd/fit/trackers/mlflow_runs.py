@@ -9,24 +9,20 @@ import importlib
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from qnd.adapter import mlflow_hooks
+from qnd.fit.resume.run_record import RunRecord
 
 # The run's number, and the metric's key, value, time and step.
 Point = Sequence[Any]
 _MAX_POINTS = 100_000
+_TRACKER = "mlflow"
 
 _points: deque[Point] = deque(maxlen=_MAX_POINTS)
 # By number: its store and its id.
 _runs: list[tuple[Any, str]] = []
 _leaders: list["_LeadersRuns"] = []
-
-
-class RunIds(Protocol):
-    mlflow_runs: Sequence[str]
-
-    def note_mlflow_runs(self, ids: Sequence[str]) -> None: ...
 
 
 def points() -> list[Point]:
@@ -58,7 +54,7 @@ def note_points_in(store: Any) -> None:
     mlflow_hooks.intercept_store(store, lambda _: {"create_run": create_run, **_filtered(note)})
 
 
-def resume_in_the_leader(record: RunIds) -> None:
+def resume_in_the_leader(record: RunRecord) -> None:
     """Takes effect when the script imports MLflow, if it ever does."""
     _leaders.append(runs := _LeadersRuns(record))
     mlflow_hooks.on_import(functools.partial(mlflow_hooks.on_each_store, runs.hooks_for))
@@ -83,8 +79,8 @@ def _filtered(keep: Callable[[str, Sequence[Any], Sequence[Any]], Any]) -> dict[
 
 
 class _LeadersRuns:
-    def __init__(self, record: RunIds) -> None:
-        self._record, self._earlier = record, list(record.mlflow_runs)
+    def __init__(self, record: RunRecord) -> None:
+        self._record, self._earlier = record, record.runs_of(_TRACKER)
         # By run: its parameters, and by key and step its values, that are there and may come again.
         self._params: dict[str, set[str]] = {}
         self._values: dict[tuple[str, str], dict[int, list[float]]] = {}
@@ -110,7 +106,8 @@ class _LeadersRuns:
                     run = create(*given, **named)
             self._params[run.info.run_id] = set(run.data.params)
         _runs.append((store, run.info.run_id))
-        self._record.note_mlflow_runs([*(each for _, each in _runs), *self._earlier[len(_runs) :]])
+        ids = [*(each for _, each in _runs), *self._earlier[len(_runs) :]]
+        self._record.note_runs(_TRACKER, ids)
         return run
 
     def _new_in(
