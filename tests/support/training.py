@@ -58,6 +58,30 @@ def scalars(folder: Path, tag: str) -> dict[int, float]:
     return curve
 
 
+def drawn_nodes(folder: Path) -> dict[str, Any]:
+    """By name, what TensorBoard's server answers to its Graphs tab."""
+    from google.protobuf import text_format
+    from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+    from tensorboard.compat.proto.graph_pb2 import GraphDef
+    from tensorboard.plugins import base_plugin
+    from tensorboard.plugins.graph.graphs_plugin import GraphsPlugin
+    from werkzeug.test import Client
+
+    runs = plugin_event_multiplexer.EventMultiplexer({".": str(folder)}).Reload()
+    provider = data_provider.MultiplexerDataProvider(runs, str(folder))
+    routes = GraphsPlugin(base_plugin.TBContext(data_provider=provider)).get_plugin_apps()
+    assert Client(routes["/info"]).get().json["."]["run_graph"]
+    text = Client(routes["/graph"]).get(query_string={"run": "."}).text
+    nodes = {node.name: node for node in text_format.Parse(text, GraphDef()).node}
+    inputs = (each for node in nodes.values() for each in node.input)
+    assert {each.lstrip("^").partition(":")[0] for each in inputs} <= nodes.keys()
+    return nodes
+
+
+def draws_a_dense_layer(folder: Path) -> bool:
+    return any("dense" in x and node.op == "MatMul" for x, node in drawn_nodes(folder).items())
+
+
 def write_lines(path: Path, values: Iterable[object]) -> Path:
     path.write_text("".join(f"{value}\n" for value in values))
     return path

@@ -104,7 +104,6 @@ def test_hooks_see_every_step_and_can_stop(estimator):
         (lambda: qnd.WarmStartSettings("a", var_name_to_vocab_info={}), "var_name_to_vocab_info"),
         (lambda: qnd.RunConfig(train_distribute=1), "train_distribute"),
         (lambda: qnd.RunConfig().replace(protocol="a"), "protocol"),
-        (lambda: qnd.EstimatorSpec("infer", 1, scaffold=1), "scaffold"),
         (lambda: qnd.ModelFnOps("infer", 1, output_alternatives=1), "output_alternatives"),
         (lambda: qnd.TrainSpec(input_fn, saving_listeners=[]), "saving_listeners"),
         (lambda: qnd.Estimator(model_fn, "m").export_saved_model("e", as_text=True), "as_text"),

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from fitting import succeed
-from training import write_lines
+from training import drawn_nodes, write_lines
 
 DRAWN = Path(__file__).parent / "programs/drawn.py"
 PROGRAM = runpy.run_path(str(DRAWN))
@@ -92,6 +92,7 @@ def check(tasks, tmp_path, case, sizes, epochs, batch, shapes, stop):
 
 
 def assert_ends_as_keras(case, steps, tmp_path):
+    assert any(node.op == "MatMul" for node in drawn_nodes(tmp_path / "output").values())
     expected = PROGRAM["replay"](case, steps)
     found = PROGRAM["build"](case)
     found.load_weights(tmp_path / "output/model.keras")

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from command import QND
-from training import evaluation_lines, progress_lines, weights
+from training import draws_a_dense_layer, evaluation_lines, progress_lines, weights
 
 PROGRAMS = Path(__file__).parent / "programs"
 SUPPORT = str(Path(__file__).parents[1] / "support")
@@ -68,6 +68,7 @@ def as_under_python(run, tmp_path):
             sorted(x.name for x in each.iterdir()) for each in (tmp_path / "output/files", folder)
         ]
         assert names[0] == names[1]
+        assert draws_a_dense_layer(tmp_path / "output")
         steps = [line.step for line in progress_lines(log)]
         assert steps == sorted(steps), log
         return log
@@ -194,6 +195,7 @@ def test_from_keras_ends_as_plain_keras_whoever_is_there(
     assert f"has left: {workers} of {workers + 1} tasks {others}" in log
     assert log.count("loading the rows") <= log.count("the script starts")
     assert set(weights(tmp_path / "output")["counting/seen"]) == {epochs}
+    assert draws_a_dense_layer(tmp_path / "output")
     model = trained_by_keras(workers + 1, epochs)
     expected = model.get_weights()
     model.load_weights(tmp_path / "output/model.keras")

@@ -10,6 +10,7 @@ from training import (
     EXIT_SECONDS,
     SAMPLE_FLAGS,
     Tasks,
+    drawn_nodes,
     evaluation_lines,
     free_ports,
     progress_lines,
@@ -48,6 +49,7 @@ def test_the_example_trains_with_an_early_and_a_late_worker(tmp_path: Path) -> N
     assert (master.result.step, master.result.checkpoint, master.result.error) == (300, 300, None)
     assert master.result.metrics.keys() == {"accuracy", "loss"}
     assert scalars(master.folder / "output", "loss")
+    assert "/job:ps/task:0" in {x.device for x in drawn_nodes(master.folder / "output").values()}
     assert list(scalars(master.folder / "output/eval", "accuracy")) == [300]
     # Each task has a working directory of its own, as in pods.
     assert not any((task.folder / "output").exists() for task in (ps, early, late))

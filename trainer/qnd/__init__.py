@@ -50,7 +50,8 @@ __all__ = [
 ]
 
 # `tf.estimator` only lent these its name. They still live in `tf.compat.v1.train`.
-_SESSION_HOOKS = {
+_FROM_TRAIN = {
+    "Scaffold",
     *("SessionRunHook", "SessionRunArgs", "SessionRunContext", "SessionRunValues"),
     *("FeedFnHook", "FinalOpsHook", "GlobalStepWaiterHook", "LoggingTensorHook", "NanTensorHook"),
     *("ProfilerHook", "SecondOrStepTimer", "StepCounterHook", "StopAtStepHook", "SummarySaverHook"),
@@ -58,7 +59,7 @@ _SESSION_HOOKS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _SESSION_HOOKS:
+    if name not in _FROM_TRAIN:
         raise AttributeError(f"qnd has no {name}: docs/reference/python.md lists what it has")
     import tensorflow as tf
 

@@ -112,6 +112,13 @@ def operations_in(function: Any) -> list[Any]:
 
 
 @_needed
+def largest_graph(function: Any) -> Any:
+    """Of a concrete function and all that it calls. Around a step there is only its plumbing."""
+    called = (each.graph for each in functions_in(function).values() if is_traced(each))
+    return max(filter(None, [function.graph, *called]), key=lambda x: len(x.get_operations()))
+
+
+@_needed
 def encode_spec(spec: Any) -> bytes:
     return bytes(tf.__internal__.saved_model.encode_structure(spec).SerializeToString())
 

@@ -85,6 +85,9 @@ class Training(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
+    def operations(self) -> Sequence[Any]:
+        """Once it has started: those of the model's step, to be drawn."""
+
 
 class Engine(Protocol):
     @property

@@ -1,7 +1,7 @@
 """What a model function is told and what it returns, in `tf.estimator`'s shapes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Final
 
 from qnd.process.arguments import refusing_unknown
@@ -33,7 +33,7 @@ class EstimatorSpec:
     export_outputs: Mapping[str, Any] | None = None
     training_chief_hooks: Sequence[Any] | None = None
     training_hooks: Sequence[Any] | None = None
-    _: KW_ONLY
+    scaffold: Any = None
     evaluation_hooks: Sequence[Any] | None = None
     prediction_hooks: Sequence[Any] | None = None
 

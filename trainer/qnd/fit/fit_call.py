@@ -334,6 +334,8 @@ class FitCall:
         """At the first batch: the model is the same in all tasks, and the one that was saved."""
         with streams.drawing_as_then(next(iter(self._state.streams.get("train", ())), {})):
             traced = self._training.trace(self._own_train, batch)
+        if traced and self._context.reporter:
+            self._context.reporter.step_function = traced.function
         synced = ModelSync(self.model, self._group, batch, traced, needs_variables=not self.is_live)
         self._synced = synced
         self._state.fingerprint.meet(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qnd.adapter import tf_functions
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Steps, Waits
 from qnd.contracts.membership import View
@@ -28,6 +29,8 @@ class Reporter:
         self.progress = ProgressTracker(step=0, steps=None, resumed_from=None, config=config)
         self._curves: actions.Summarize | None = None
         self._validation_curves: Summaries | None = None
+        # The concrete function of a step that is about to be taken, if it has one.
+        self.step_function: Any = None
 
     def resumed(self, step: int, loss: float | None, *, is_saved: bool = True) -> None:
         """A step that is not saved has come from a peer."""
@@ -59,8 +62,11 @@ class Reporter:
         view: View | None = None,
     ) -> None:
         before, shares = self.progress.step, self.progress.shares
-        # Made only now, since it has TensorBoard forget all that comes later.
-        self._curves = self._curves or actions.Summarize(self._config, before, None, shares)
+        if not self._curves:  # Only now, since it has TensorBoard forget all that comes later.
+            self._curves = actions.Summarize(self._config, before, None, shares)
+            if function := self.step_function:
+                self._curves.draw(lambda: tf_functions.largest_graph(function).get_operations())
+        self.step_function = None
         scalars = {name: value for name, value in logs.items() if isinstance(value, float)}
         steps = Steps(
             global_step=step,

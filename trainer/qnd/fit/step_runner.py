@@ -29,6 +29,7 @@ _OPTIMIZERS = "qnd_optimizers"
 
 @dataclass(frozen=True)
 class TracedStep:
+    function: Any
     optimizers: Sequence[Any]
     # Its variables, in the order in which it meets them.
     used: Sequence[Any]
@@ -196,7 +197,8 @@ class StepRunner:
             function = self._splitter.tracer.ahead(functools.partial(own, given))
         # A later `fit` finds the trace made.
         optimizers = vars(own).setdefault(_OPTIMIZERS, optimizers)
-        return function and TracedStep(optimizers, building.captured_variables(function.graph))
+        used = function and building.captured_variables(function.graph)
+        return function and TracedStep(function, optimizers, used)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

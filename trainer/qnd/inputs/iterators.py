@@ -42,14 +42,18 @@ def next_batch(returned: Any) -> tuple[Any, list[Any]]:
 
 
 @contextmanager
-def running_queues(session: Any, initializers: list[Any]) -> Iterator[Callable[[], None]]:
+def running_queues(
+    session: Any, initializers: list[Any], fill_tables: Callable[[], None] | None = None
+) -> Iterator[Callable[[], None]]:
     """Start the input. Call what this yields at its end: it raises if a queue's thread did."""
     graph = session.graph
     local_variables = graph.get_collection(v1.GraphKeys.LOCAL_VARIABLES)
-    tables = graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)
-    for ops in ([variable.initializer for variable in local_variables], tables, initializers):
-        if ops:
-            session.run(ops)
+    session.run([variable.initializer for variable in local_variables])
+    if fill_tables:
+        fill_tables()
+    else:
+        session.run(graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
+    session.run(initializers)
     coordinator = tf.train.Coordinator()
     threads: list[threading.Thread] = []
     for runner in graph.get_collection(v1.GraphKeys.QUEUE_RUNNERS):

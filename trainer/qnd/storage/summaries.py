@@ -6,7 +6,7 @@ TensorFlow's own writer works in a thread, where a full disk is a traceback that
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import tensorflow as tf
 from qnd.process import supervisor_link
 from qnd.process.errors import StorageError
 from qnd.process.logs import printable
-from qnd.storage import background, fence, files
+from qnd.storage import background, fence, files, graph_outline
 from qnd_api import stores
 
 v1 = tf.compat.v1
@@ -65,6 +65,10 @@ class Summaries:
             if tag not in taken:
                 summary.value.add(tag=printable(tag), simple_value=value)
         self._add(step=step, summary=summary)
+
+    def write_graph(self, operations: Collection[Any]) -> None:
+        self._add(graph_def=graph_outline.outline(operations))
+        self.flush()
 
     def replace(self, step: int, scalars: Mapping[str, float]) -> None:
         """Make this the last point of each curve, at once."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
+from typing import Any
 
 from qnd.contracts.config import DEFAULT_CHECKPOINT_SECS, RunConfig
 from qnd.contracts.engine import Steps, Training
@@ -33,6 +34,11 @@ class Summarize(Action):
         self._summaries.forget_from(step + 1)
         self._last_step, self._last_time = step, time.monotonic()
         self._unwritten: Steps | None = None
+
+    def draw(self, operations: Callable[[], Collection[Any]]) -> None:
+        """Only before a job's first step, so that no recovery waits for it."""
+        if self._is_on and not self._last_step:
+            self._summaries.write_graph(operations())
 
     def next_step(self, step: int) -> int | None:
         due = self._schedule.next_step

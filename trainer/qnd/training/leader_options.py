@@ -50,6 +50,7 @@ class LeaderOptions:
             return {*marked, early_stopping.best_step() if early_stopping else None}
 
         summarize = Summarize(config, progress.step, until, progress.shares)
+        summarize.draw(training.operations)
         offers, uses = early_stopping is not None, list(self.exports)
         # Or the step at which it stops would depend on the speed of an upload.
         waits = offers and not has_evaluator

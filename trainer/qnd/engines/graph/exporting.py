@@ -72,13 +72,16 @@ def export(model: GraphModel, inputs: ServingInput, session: Any, folder: str) -
             signatures[name] = v1.saved_model.predict_signature_def(
                 inputs.feeding(outputs), outputs
             )
+        own = model.scaffolding.local_init_op
+        usual = v1.local_variables_initializer(), v1.tables_initializer()
         builder = v1.saved_model.Builder(folder)
         builder.add_meta_graph_and_variables(
             session,
             [tf.saved_model.SERVING],
             signatures,
             assets_collection=model.graph.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
-            main_op=tf.group(v1.local_variables_initializer(), v1.tables_initializer()),
+            main_op=tf.group(usual if own is None else own),
+            saver=model.scaffolding.saver,
             clear_devices=True,
             strip_default_attrs=True,
         )

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.engines.graph.model import GraphModel
-from qnd.inputs.iterators import running_queues
 from qnd.process.errors import UserError
 
 train = tf.compat.v1.train
@@ -73,7 +72,7 @@ def run_batches(
     model: GraphModel, session: Any, fetches: Any, hooks: HookRunner, steps: int | None = None
 ) -> Iterator[Any]:
     """The fetches for each batch of the input, until it ends or a hook asks to stop."""
-    with running_queues(session, model.input_init) as check_input:
+    with model.running(session) as check_input:
         hooks.attach(session)
         run = hooks.make_callable(session, (fetches, model.updates))
         for _ in itertools.islice(itertools.count(), steps):

@@ -1,7 +1,9 @@
 """Builds one mode's graph from the user's input and model functions."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,11 @@ from qnd.contracts.engine import InputFn, Split
 from qnd.contracts.model_function import SpreadModel
 from qnd.contracts.spec import EstimatorSpec, ModeKeys
 from qnd.engines.graph import keras_layers, lazy_adam, tables
-from qnd.inputs.iterators import batch_size_of, next_batch
+from qnd.engines.graph.scaffolding import Scaffolding
+from qnd.inputs.iterators import batch_size_of, next_batch, running_queues
 from qnd.inputs.pipeline import Stream
 from qnd.inputs.source_fn import call_input_fn
+from qnd.process import logs
 from qnd.process.arguments import asked_for
 from qnd.process.errors import UserError
 from qnd.runtime import large_tables, seeding, step_timing
@@ -29,6 +33,9 @@ v1 = tf.compat.v1
 class GraphModel:
     graph: Any
     spec: EstimatorSpec
+    scaffolding: Scaffolding
+    # Those of the input and the model function.
+    operations: list[Any]
     # None in infer mode.
     loss: Any
     global_step: Any
@@ -47,6 +54,17 @@ class GraphModel:
     # Large tables and their slots, which are in no collection and unknown to the saver.
     tables: Mapping[str, tables.Table]
 
+    @contextmanager
+    def running(self, session: Any) -> Iterator[Callable[[], None]]:
+        """Once the global variables have their values. It yields what `running_queues` does."""
+        own = self.scaffolding
+        local = (
+            None if own.local_init_op is None else functools.partial(own.initialize_locals, session)
+        )
+        with running_queues(session, self.input_init, local) as check_input:
+            own.check_ready(session)
+            yield check_input
+
     def save(self, session: Any, checkpoint: str) -> str | None:
         """Returns the name of one of the `tables` that holds a NaN, if any does."""
 
@@ -62,6 +80,8 @@ class GraphModel:
         # partitioned variable are saved under the name of the whole.
         variables = only or self.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
         shapes = {v.op.name: v.shape for v in variables if not tf1_variables.is_slice(v)}
+        if self.scaffolding.saver:
+            shapes = dict(self.scaffolding.restored_shapes())
         checkpoints.check_fit(
             checkpoint, shapes | {n: t.spec.shape for n, t in self.tables.items()}
         )
@@ -128,8 +148,13 @@ def build_model(
         with v1.device(f"{device}/cpu:0"):
             seconds_for_input = step_timing.time_to_read(batch) if is_training else None
         updates = keras_layers.state_updates(keras_variables)
-        large: dict[str, tables.Table] = {}
-        if ps_tasks:
+        operations, large = graph.get_operations(), dict[str, tables.Table]()
+        with v1.device(device):
+            scaffolding = Scaffolding(spec.scaffold, has_ps=bool(ps_tasks))
+        if scaffolding.is_given:  # It would still use the variables that the tables replace.
+            if ps_tasks and cluster.is_leader and tables.are_any_large(loss):
+                logs.say("large tables are not split over the ps, since the model has a scaffold")
+        elif ps_tasks:
             ps = [f"{task.device}/device:CPU:0" for task in cluster.tasks(PS)]
             with v1.device(device):
                 spec = dataclasses.replace(spec, train_op=tf.group(spec.train_op, *updates))
@@ -139,10 +164,12 @@ def build_model(
             large = tables.on_disk([loss, spec.eval_metric_ops or {}])
         # Not sharded and on this task, so that no ps needs to see the output folder.
         with v1.device(f"{device}/cpu:0"):
-            saver = v1.train.Saver(sharded=False, max_to_keep=None)
+            saver = scaffolding.saver or v1.train.Saver(sharded=False, max_to_keep=None)
         return GraphModel(
             graph=graph,
             spec=spec,
+            scaffolding=scaffolding,
+            operations=operations,
             loss=loss,
             global_step=global_step,
             batch=batch,

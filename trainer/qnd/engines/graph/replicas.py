@@ -7,7 +7,8 @@ released, and the leader exits. So no task finds its ps gone, however late it st
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from qnd.contracts.cluster import PS, Task
 from qnd.contracts.config import RunConfig
@@ -142,6 +143,9 @@ class ReplicaTraining:
 
     def snapshot(self) -> Snapshot:
         return dataclasses.replace(self._steps.snapshot(), position=self.position)
+
+    def operations(self) -> Sequence[Any]:
+        return self._steps.operations()
 
     def leave(self) -> None:
         """End this task's part in a job that went well."""

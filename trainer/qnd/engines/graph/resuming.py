@@ -15,6 +15,9 @@ v1 = tf.compat.v1
 
 
 def resume(model: GraphModel, session: Any, checkpoint: str) -> None:
+    if model.scaffolding.saver:  # Only that knows what it has saved, and by which names.
+        model.restore(session, checkpoint)
+        return
     variables = model.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     saved = checkpoints.shapes_in(checkpoint)
     forward = operations.ancestors(model.loss.op)

@@ -80,6 +80,10 @@ def over_ps(train_op: Any, loss: Any, devices: Sequence[str], *, says: bool) -> 
     return tables
 
 
+def are_any_large(loss: Any) -> bool:
+    return bool(_families(large_tables.SPLIT_BYTES, operations.ancestors(loss.op)))
+
+
 def on_disk(fetches: Any) -> dict[str, Table]:
     """For a graph that only evaluates. Slots are left with no values."""
     wanted = (x for x in tf.nest.flatten(fetches) if isinstance(x, tf.Tensor | tf.Operation))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +16,6 @@ from qnd.engines.graph.hooks import HookRunner
 from qnd.engines.graph.model import GraphModel
 from qnd.engines.graph.step_loop import make_loop
 from qnd.inputs.epochs import ReaderState
-from qnd.inputs.iterators import running_queues
 from qnd.process.errors import UserError
 from qnd.runtime import operations, startup, step_timing
 from qnd.runtime.sessions import DroppableSession
@@ -60,7 +60,8 @@ class SessionTraining:
             waited = model.seconds_for_input
             self._fetches = [step_after, model.loss, model.batch_size, offset, waited]
             self._computing = _time_to_compute(train_op, model.batch) if target else []
-            summary = v1.summary.merge_all()
+            summary = model.scaffolding.summary_op
+            summary = v1.summary.merge_all() if summary is None else summary
             self._summary = tf.constant(b"") if summary is None else summary
             self._has_summary = summary is not None
             # Hooks must see each step, and a loop across tasks would add messages to each.
@@ -81,18 +82,18 @@ class SessionTraining:
         if checkpoint:
             resuming.resume(self._model, self._session, checkpoint)
         else:
-            self._session.run(self._init)
+            self._model.scaffolding.initialize(self._session, self._init)
             for table in self._model.tables.values():
                 table.fill(self._session)
             if self._warm_start:
                 warm_start.load(self._warm_start, self._model, self._session)
+            self._model.scaffolding.call_init_fn(self._session, self._model.saver)
         return self.join(until)
 
     def join(self, until: int | None) -> int:
         """Get ready to train a model whose variables have their values."""
         self._until, session = MAX_STEP if until is None else until, self._session
-        queues = running_queues(session, self._model.input_init)
-        self._check_input = self._stack.enter_context(queues)
+        self._check_input = self._stack.enter_context(self._model.running(session))
         self._hooks.attach(session)
         fetches = [*self._fetches, *self._computing]
         self._step = self._hooks.make_callable(session, fetches)
@@ -163,6 +164,9 @@ class SessionTraining:
 
     def snapshot(self) -> Snapshot:
         return Snapshot(write=self._write, nan_variable=self._nan_variable, position=self.position)
+
+    def operations(self) -> Sequence[Any]:
+        return self._model.operations
 
     def _write(self, checkpoint: str) -> None:
         self._poisoned_table = self._model.save(self._session, checkpoint)

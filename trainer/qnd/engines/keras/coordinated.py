@@ -264,6 +264,9 @@ class CoordinatedTraining:
     def snapshot(self) -> Snapshot:
         return self._state.snapshot(self._step, self.position)
 
+    def operations(self) -> Sequence[Any]:
+        return list(self._stepper.graph.get_operations())
+
     def variables(self) -> list[Any]:
         return list(self._state.model.variables)
 

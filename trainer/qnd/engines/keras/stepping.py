@@ -34,6 +34,8 @@ class Stepper:
         self._remarks: dict[str, str] = {}
         self.log_names: list[str] = []
         self._generators: list[Any] = []
+        # In which the step was last traced.
+        self.graph: Any = None
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -53,6 +55,7 @@ class Stepper:
             return tf.stack(list(numbers.values())) if numbers else tf.zeros([0])
 
         def step(batch: Any) -> Any:
+            self.graph = tf.compat.v1.get_default_graph()
             return report(model.train_step(batch))
 
         report = unconverted(logged)

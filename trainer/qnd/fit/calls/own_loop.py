@@ -45,6 +45,8 @@ _KEY = "qnd_site"
 class LoopKeeper(Protocol):
     """What the leader does with its journal."""
 
+    def note_step_function(self, function: Any) -> None: ...
+
     def stepped(self) -> None: ...
 
     def resumed(self, *, is_saved: bool) -> None: ...
@@ -215,6 +217,8 @@ class OwnLoop:
                 name = f"{digest:x}-{self._digests[digest]}"
                 trains = any(each.trainable for each in written)
                 known[_KEY] = self._sites[name] = _CallSite(name, written, trains)
+                if trains and self._keeper:
+                    self._keeper.note_step_function(shared.function)
         return known[_KEY]  # type: ignore[no-any-return]
 
     def _checksum(self, shared: SharedFunction, site: _CallSite, inputs: Sequence[Any]) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from qnd.fit import ending
 from qnd.fit.reporting import Reporter, StepCount
@@ -16,6 +16,9 @@ class LoopSaves:
 
     def __init__(self, checkpointer: Checkpointer, reporter: Reporter, steps: StepCount) -> None:
         self._checkpointer, self._reporter, self._steps = checkpointer, reporter, steps
+
+    def note_step_function(self, function: Any) -> None:
+        self._reporter.step_function = function
 
     def stepped(self) -> None:
         self._reporter.stepped(self._steps.value, 0, {}, ())
