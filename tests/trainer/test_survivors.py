@@ -129,7 +129,7 @@ def test_callbacks_files_and_trackers_end_as_if_nothing_had_happened(
     (only,) = (client := mlflow.MlflowClient(store)).search_runs(["0"])
     own, rows = (client.get_metric_history(only.info.run_id, each) for each in ("own", "rows"))
     assert (sorted(point.step for point in own), len(rows)) == (list(range(6)), 1)
-    for tag, count in {"epoch_loss": 6, "batch_loss": 33}.items():
+    for tag, count in {"epoch_loss": 6, "batch_loss": 66}.items():
         found, expected = (points(tmp_path / each, tag) for each in ("output/files", "plain"))
         assert len(expected) == count
         np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -85,7 +85,7 @@ def fit():
     data = {"arrays": {"x": x, "y": y, "batch_size": 24}, "py": {"x": Batches()}}
     data = data.get(KIND) or {"x": records(), "shuffle": False}
     first = model.fit(**data, verbose=0).history
-    board = keras.callbacks.TensorBoard("board", update_freq=2)
+    board = keras.callbacks.TensorBoard("board", update_freq=1)
     callbacks = [events, keras.callbacks.CSVLogger("log.csv"), board]
     second = model.fit(
         **data,
