@@ -12,4 +12,3 @@ spec:
   injectFlags: false
   data: [{claimName: fashion-mnist, mountPath: /data}]
   worker: {replicas: 2}
-  runPolicy: {restartInPlace: true}

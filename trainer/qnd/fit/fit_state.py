@@ -336,11 +336,8 @@ class FitState:
             step, epoch = (int(self.saved[state.STEP]), own["epoch"]) if own else (-1, 0)
             epoch += own.get("stage") == Stage.RETURN
             missed = [each for each in position.epochs if each[0] >= epoch]
-            batches, has_ended = (
-                position.batches.since(step, epoch),
-                record["stage"] == Stage.RETURN,
-            )
-            self._callbacks.make_up_for(batches, missed, has_ended=has_ended)
+            batches = position.batches.since(step, epoch)
+            self._callbacks.make_up_for(batches, missed, has_ended=record["stage"] == Stage.RETURN)
             for step, results in position.validations[-max(1, len(missed)) :]:
                 reporter.validated(step, results)
 
