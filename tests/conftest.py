@@ -12,20 +12,12 @@ import hypothesis
 import pytest
 
 import cluster_setup
+import no_clouds
 
 E2E = Path(__file__).parent / "e2e"
 ON_DEMAND = E2E / "on_demand"
 
-# Whatever a test does with an s3:// URL, no client looks for a cloud or for a metadata address.
-_NOWHERE = "http://127.0.0.1:9"
-for _name in [name for name in os.environ if name.startswith("AWS_")]:
-    del os.environ[_name]
-os.environ.update(
-    AWS_ACCESS_KEY_ID="none",
-    AWS_SECRET_ACCESS_KEY="none",
-    AWS_ENDPOINT_URL=_NOWHERE,
-    AWS_METADATA_ENDPOINT=_NOWHERE,
-)
+no_clouds.keep_away()
 
 # The tests' models are too small to gain by it, and what they test is the split step.
 os.environ["QND_ALWAYS_SPLIT"] = "1"

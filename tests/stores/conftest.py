@@ -1,12 +1,10 @@
 import pytest
 
-import no_clouds
 from other_clouds import GoogleStandIn, azure_variables, azurite, google_variables
 from qnd.process import logs
 from store import Proxy, Store, serving, variables_for
 from training import Tasks
 
-no_clouds.keep_away()
 VARIABLES = {"s3": variables_for, "gs": google_variables, "az": azure_variables}
 
 

@@ -100,7 +100,7 @@ def _program(words: tuple[str, ...], module: str | None) -> dict[str, Any]:
 @click.command()
 @_job_options
 @list_option(
-    "--data", metavar="CLAIM|URL:PATH", help="Mount a claim, or a copy of an s3:// URL, read-only."
+    "--data", metavar="CLAIM|URL:PATH", help="Mount a claim, or a copy of a store's URL, read-only."
 )
 @click.option(
     "--resume", is_flag=True, help="Go on from the output of an earlier job of this name."
@@ -156,7 +156,7 @@ def submit(
 @list_option(
     "--data",
     metavar="FOLDER|URL:PATH",
-    help="The folder that stands in for a claim at PATH, or an s3:// URL to copy.",
+    help="The folder that stands in for a claim at PATH, or a store's URL to copy.",
 )
 @click.option("--output", metavar="URL", help="Keep the output in a store instead of a folder.")
 @click.option("--output-dir", metavar="DIR", help="The output folder. By default output/JOB.")

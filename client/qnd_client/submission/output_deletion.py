@@ -104,8 +104,8 @@ def _in_store(client: Client, url: str) -> list[Deletion]:
 
     def delete() -> None:
         # The mark of an output goes last, so that a deletion that is cut short can be repeated.
-        urls = {each.url for each in client.walk(url)} - {lock := stores.join(url, _LOCK)}
-        client.delete(urls)
+        (found, marks), lock = client.contents(url), stores.join(url, _LOCK)
+        client.delete({*(each.url for each in found), *marks} - {lock})
         client.delete([lock])
 
     return [Deletion(url, delete)]
