@@ -95,13 +95,14 @@ class Controller:
 
     def _report(self, key: JobKey, error: Exception) -> None:
         from_api = isinstance(error, ApiError)
-        if isinstance(error, ApiError) and error.code in (404, 409):
+        is_outdated = isinstance(error, ApiError) and error.is_about_a_change
+        if is_outdated or (isinstance(error, ApiError) and error.code == 404):
             logger.debug("%s changed meanwhile: %s", key, error)
         else:
             metrics.RECONCILE_ERRORS.inc()
             logger.warning("%s: %s", key, error, exc_info=not from_api and error)
         # A busy job may well change under several reconciles in a row.
-        if isinstance(error, ApiError) and error.code == 409:
+        if is_outdated:
             return
         self._failures[key] += 1
         count = self._failures[key]

@@ -170,7 +170,8 @@ class Dependents:
             return await self._client.create(resource.path(self._namespace), body)
         except ApiError as error:
             # Admission, a quota's too, comes before the check for an object of the same name.
-            if error.code in (403, 409) and (found := await self._client.get(path)):
+            may_exist = error.code == 403 or error.is_about_a_taken_name
+            if may_exist and (found := await self._client.get(path)):
                 return found
             raise blockers.explain(error, body["kind"], name) from None
 

@@ -147,7 +147,8 @@ class Election:
                 body = {"metadata": {"name": self._name}, "spec": spec}
                 self._lease = await self._client.create(LEASES.path(self._namespace), body)
         except ApiError as error:
-            if error.code == 409 or (error.code == 404 and self._lease):
+            is_gone = error.code == 404 and self._lease
+            if is_gone or error.is_about_a_change or error.is_about_a_taken_name:
                 return False
             raise
         self._write_until = started + WRITE_SECONDS

@@ -42,6 +42,15 @@ def server(tmp_path, monkeypatch):
     async def pod(_):
         return web.json_response({})
 
+    async def create(request):
+        """It refuses a pod for each of the reasons that the pod names, in turn."""
+        tries.append(reasons := (await request.json())["reasons"])
+        if len(tries) > len(reasons):
+            return web.json_response({"tries": len(tries)})
+        return web.json_response({"reason": reasons[len(tries) - 1]}, status=409)
+
+    tries = []
+
     async def run(request):
         channel = web.WebSocketResponse(autoping=False)
         await channel.prepare(request)
@@ -58,6 +67,7 @@ def server(tmp_path, monkeypatch):
     context.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
     app, pods = web.Application(), "/api/v1/namespaces/default/pods/{pod}"
     app.add_routes([web.get(pods, pod), web.get(f"{pods}/exec", run)])
+    app.add_routes([web.post(pods.removesuffix("/{pod}"), create)])
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"https://127.0.0.1:{listener.getsockname()[1]}"
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
@@ -178,3 +188,14 @@ def test_a_log_goes_on_with_no_line_lost_or_doubled(tail, cut):
 
     first = 0 if tail is None else 2 - tail
     assert [text for _, text in shown] == [line.split()[1] for line in LOG[first:]]
+
+
+def test_a_conflict_on_a_quota_is_tried_again(server):
+    assert Api().create(PODS, {"reasons": ["Conflict"] * 2}) == {"tries": 3}
+
+
+def test_a_taken_name_is_told_from_other_conflicts(server):
+    with pytest.raises(ApiError) as caught:
+        Api().create(PODS, {"reasons": ["AlreadyExists"]})
+
+    assert caught.value.is_about_a_taken_name

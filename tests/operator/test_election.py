@@ -48,7 +48,7 @@ class Replica:
 
     def _write(self, body, *, expected):
         if (self.world.lease or {}).get("metadata") != expected:
-            raise ApiError(409, "conflict")
+            raise ApiError(409, "conflict", "Conflict")
         return self.world.store(body)
 
     def _answer(self, act):

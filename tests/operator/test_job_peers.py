@@ -189,3 +189,20 @@ def test_a_pod_whose_name_is_taken_holds_up_the_job(lab):
     lab.settle(10)
 
     assert lab.status()["reason"] == "NameTaken"
+
+
+@pytest.mark.parametrize(
+    ("error", "level", "has_traceback"),
+    [
+        (ApiError(409, "modified", "Conflict"), logging.DEBUG, False),
+        (ApiError(404, "the job is gone", "NotFound"), logging.DEBUG, False),
+        (ApiError(409, "it exists", "AlreadyExists"), logging.WARNING, False),
+        (KeyError("a bug"), logging.WARNING, True),
+    ],
+)
+def test_only_a_bug_puts_a_traceback_in_the_log(lab, caplog, error, level, has_traceback):
+    caplog.set_level(logging.DEBUG, "qnd_operator")
+
+    Controller(lab.api, Settings(namespaces=("lab",)))._report(JobKey("lab", "job"), error)
+
+    assert [(x.levelno, bool(x.exc_info)) for x in caplog.records] == [(level, has_traceback)]

@@ -27,8 +27,12 @@ class ApiError(Error):
 
     @property
     def is_about_a_taken_name(self) -> bool:
-        """Any other conflict, such as one on a quota that many pods change, passes."""
         return self.reason == "AlreadyExists"
+
+    @property
+    def is_about_a_change(self) -> bool:
+        """Another writer came first: to the object, or to a quota that counts it."""
+        return self.reason == "Conflict"
 
     @property
     def may_pass(self) -> bool:

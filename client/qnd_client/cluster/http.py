@@ -17,6 +17,7 @@ from qnd_api.line_buffer import LineBuffer
 from qnd_api.model import Json
 
 _CONNECT_SECONDS = 5
+_CONFLICT_TRIES = 8
 
 
 def retrying(tries: int) -> tenacity.Retrying:
@@ -24,6 +25,18 @@ def retrying(tries: int) -> tenacity.Retrying:
     unanswered = tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.code == 0)
     return tenacity.Retrying(
         retry=unanswered, stop=tenacity.stop_after_attempt(tries), reraise=True
+    )
+
+
+def _past_quotas() -> tenacity.Retrying:
+    """A new object can conflict only on a quota that others change too. Then nothing is made."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda e: isinstance(e, ApiError) and e.is_about_a_change
+        ),
+        stop=tenacity.stop_after_attempt(_CONFLICT_TRIES),
+        wait=tenacity.wait_random_exponential(0.05),
+        reraise=True,
     )
 
 
@@ -55,7 +68,7 @@ class BlockingClient(BaseClient[Json, Json | None]):
     def _json(self, request: ApiRequest) -> Any:
         # The connection may have died while it lay idle. Only a POST must not come twice.
         try:
-            for attempt in retrying(1 if request.method == "POST" else 2):
+            for attempt in _past_quotas() if request.method == "POST" else retrying(2):
                 with attempt, self._send(request, self._patience) as response:
                     content = response.data
             return parse_object(content, self._credentials.server)
@@ -86,7 +99,8 @@ class BlockingClient(BaseClient[Json, Json | None]):
 
 
 def explain(code: int, content: bytes, path: str) -> ApiError:
-    message = " ".join(refusal(code, content).message.split())[:1000]
+    refused = refusal(code, content)
+    message = " ".join(refused.message.split())[:1000]
     is_of_a_name = message.startswith(("namespaces", names.PLURAL))
     if code == 404 and names.PLURAL in path and not is_of_a_name:
         message = "qnd's operator is not installed in this cluster: see docs/tasks/install.md"
@@ -94,4 +108,4 @@ def explain(code: int, content: bytes, path: str) -> ApiError:
         message = "the cluster does not accept your credentials: log in again, or check --context"
     elif code == 403 and " cannot " in message:
         message = f"no permission: {message.partition('is forbidden: ')[2] or message}"
-    return ApiError(code, message)
+    return ApiError(code, message, refused.reason)
