@@ -46,6 +46,7 @@ def notebook(*sources):
         (PLAIN, {"sweep": "--x=1", "set": {"epochs": (1, 2)}}, [["epochs=(1, 2)", "--x=1"]]),
         (PLAIN, {"sweep": ["env:A=1", "arg:a.b=x=y"]}, [["env:A=1", "arg:a.b=x=y"]]),
         (BOTH, {"sweep": "rate=2"}, [["--rate=2"]]),
+        ("import qnd\nseed = qnd.FLAGS.seed\nprint(seed)", {"sweep": "seed=2"}, [["--seed=2"]]),
         (BOTH, {"set": "rate=2"}, [["rate=2"]]),
     ],
 )

@@ -46,13 +46,14 @@ def test_the_best_checkpoint_is_the_result_also_after_a_restart(run, tmp_path):
 
 
 def test_restored_weights_are_the_result_and_the_scripts_evaluate_counts(run, tmp_path):
-    leader = succeed(run("", given=["KIND=restored"]))
+    leader = succeed(run("", given=["KIND=restored"], QND_SEED="7"))
 
     metrics, source = leader.result.metrics, leader.result.metrics_source
     expected = losses_of(tmp_path / "output/files/model.h5")
     assert [metrics["loss"], metrics["test_loss"]] == pytest.approx(expected, rel=1e-4)
     assert (source.epoch, source.file, source.stale) == (3, "model.h5", None)
     assert f"evaluated {metrics['test_loss']}\n" in leader.log
+    assert json.loads((tmp_path / "output/fit/job.json").read_text())["seed"] == 7
 
 
 def test_a_flag_that_nothing_has_parsed_costs_no_training(run):

@@ -60,7 +60,12 @@ def test_the_result_is_that_of_a_run_with_no_fault(tasks, tmp_path, data, worker
     assert found == (pytest.approx(expected, abs=1e-5) if data == "arrays" else expected)
     assert "qnd: warning" not in master.log
     assert progress_lines(master.log)[-1].resumed_from
-    assert (master.result.step, master.result.metrics.keys()) == (30, {"loss", "mae"})
+    assert (master.result.step, master.result.metrics) == (
+        30,
+        pytest.approx(straight["master-0"].result.metrics, abs=1e-5),
+    )
+    assert master.result.metrics.keys() == {"loss", "mae", "test_loss", "test_mae"}
+    assert master.result.metrics_source == straight["master-0"].result.metrics_source
     assert list(scalars(tmp_path / "output/eval", "mae")) == [5, 10, 15, 20]
     assert max(scalars(tmp_path / "output", "loss")) == 30
 

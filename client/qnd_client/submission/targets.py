@@ -55,6 +55,7 @@ class Targets:
     def _is_only_a_constant(self, name: str) -> bool:
         word = re.escape(name).replace("_", "[-_]").encode()
         declared = rb"""["']--?%s["'=]|(DEFINE_\w+|add_\w*flag)\(\s*["']%s["']""" % (word, word)
+        declared += rb"|FLAGS\.%s\b" % word
         if not self._script or any(re.search(declared, source) for source in self._sources):
             return False
         return name in self._constants
