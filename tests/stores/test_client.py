@@ -193,6 +193,21 @@ def test_a_slow_transfer_finishes(store, proxy, tmp_path, monkeypatch):
     assert min(of_the_upload, len(signs_of_life) - of_the_upload) > 10
 
 
+def test_a_download_goes_on_where_its_connection_was_cut(store, proxy, tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(connections, "_LEAST_TRIES", 1)
+    store.put("a", content := random.Random(1).randbytes(PIECE_BYTES))
+    client, listed = Client(environment=proxy.variables), store.client.walk(store.url)
+    client.find(store.url)
+    # More cuts than the library mends by itself, each after half of what was asked for.
+    cuts = iter([Proxy.CUT_ANSWER] * 6)
+    proxy.fault = lambda *_: next(cuts, None)
+
+    client.download(listed, tmp_path / "a")
+
+    assert (tmp_path / "a").read_bytes() == content
+
+
 @pytest.mark.parametrize("verb", ["PUT", "GET"])
 def test_a_stalled_transfer_does_not(store, proxy, monkeypatch, verb):
     store.put("a", b"text")

@@ -251,7 +251,8 @@ class _Relay(Handler):
         connection.close()
         if fault == Proxy.LOSE_ANSWER:
             return
-        self.answer(answer.status, answer.getheaders())
+        length = [("Content-Length", len(content))] * answer.chunked
+        self.answer(answer.status, answer.getheaders() + length)
         size = len(content) // 2 if fault == Proxy.CUT_ANSWER else len(content)
         for start, length in self.server.paced(size):
             self.wfile.write(content[start : start + length])

@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from obstore import exceptions
 
@@ -22,6 +23,7 @@ THREADS = 8
 # No object has this one.
 NO_VERSION = '"0" 1'
 _MAX_PARTS = 9000
+_CHUNK_BYTES = 256 << 10
 _COPY_POLL_SECONDS = 0.5
 
 
@@ -35,12 +37,12 @@ class Object:
     version: str | None = None
 
 
-def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
+def in_parallel(work: Callable[[T], object], items: Sequence[T], threads: int = 0) -> None:
     if len(items) == 1:
         work(items[0])
     elif items:
         # Unlike an executor's, its threads do not hold up a process that wants to end.
-        with ThreadPool(min(THREADS, len(items))) as pool:
+        with ThreadPool(min(threads or THREADS, len(items))) as pool:
             for _ in pool.imap_unordered(work, items):
                 pass
 
@@ -53,7 +55,7 @@ def is_known_to_job(environment: Mapping[str, str]) -> bool:
 
 @dataclass(kw_only=True)
 class Client(Connections):
-    _uploads: set[IO[bytes]] = field(default_factory=set, init=False, repr=False)
+    _transfers: set[object] = field(default_factory=set, init=False, repr=False)
     # Ceph refuses an ETag in the quotes that it has come in.
     _buckets_without_quotes: set[str] = field(default_factory=set, init=False, repr=False)
 
@@ -65,7 +67,9 @@ class Client(Connections):
         return found
 
     def _head(self, url: str) -> Object | None:
-        found = self._unless_missing("read", url, lambda store, key: key and store.head(key))
+        found = self._unless_missing(
+            "read", url, lambda store, key: key and store.head(key), may_be_a_folder=True
+        )
         return _object(url, found) if found else None
 
     def read(self, url: str) -> tuple[bytes, str | None] | None:
@@ -81,23 +85,38 @@ class Client(Connections):
     def read_piece(self, whole: Object, start: int) -> memoryview:
         """Up to PIECE_BYTES, of that very version."""
         end = min(whole.size, start + PIECE_BYTES)
-        options: Any = {"range": (start, end)} if whole.size > PIECE_BYTES else {}
+        chunks: list[memoryview] = []
 
-        def request(store: Bucket, key: str) -> memoryview | None:
+        def receive(store: Bucket, key: str, at: int) -> bool:
+            is_all = (at, end) == (0, whole.size)
             try:
-                result = store.get(key, options=options)
+                result = store.get(key, options={} if is_all else {"range": (at, end)})
             except exceptions.BaseError as error:
                 if status_in(error) == 416:  # It is shorter now.
-                    return None
+                    return False
                 raise
             if whole.version and _bare_tag(whole.version) != _bare_tag(_version(result.meta)):
-                return None
-            return memoryview(result.bytes())
+                return False
+            for chunk in result.stream(_CHUNK_BYTES):
+                chunks.append(memoryview(chunk))
+            return True
+
+        def request(store: Bucket, key: str) -> bytes | None:
+            # Stores cut a connection that is slow. What it has brought is kept, and is no failure.
+            while True:
+                at = start + sum(map(len, chunks))
+                try:
+                    return (
+                        b"".join(chunks) if at >= end > start or receive(store, key, at) else None
+                    )
+                except exceptions.BaseError:
+                    if at == start + sum(map(len, chunks)):
+                        raise
 
         piece = self._unless_missing("read", whole.url, request)
         if piece is None or len(piece) != end - start:
             raise GoneError(whole.url)
-        return piece
+        return memoryview(piece)
 
     def download(self, parts: Sequence[Object], path: Path) -> None:
         """Into one file, end to end."""
@@ -113,7 +132,8 @@ class Client(Connections):
                 file.seek(at)
                 file.write(self.read_piece(part, start))
 
-        in_parallel(fetch, pieces)
+        with self._transferring():
+            in_parallel(fetch, pieces, self._share())
 
     def children(self, folder: str) -> tuple[list[Object], list[str]]:
         """Its objects, and the names of its folders."""
@@ -198,15 +218,22 @@ class Client(Connections):
                 yield os.pread(file.fileno(), part_size, start)
 
         def request(store: Bucket, key: str) -> None:
-            at_once = max(1, THREADS // max(2, len(self._uploads)))
-            store.put(key, parts(), chunk_size=part_size, max_concurrency=at_once)
+            store.put(key, parts(), chunk_size=part_size, max_concurrency=self._share())
 
-        with path.open("rb") as file:
-            self._uploads.add(file)
-            try:
-                return self._call("write", url, request, size=size, progress=lambda: sent[0])
-            finally:
-                self._uploads.remove(file)
+        with path.open("rb") as file, self._transferring():
+            return self._call("write", url, request, size=size, parts_sent=lambda: sent[0])
+
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        self._transfers.add(own := object())
+        try:
+            yield
+        finally:
+            self._transfers.remove(own)
+
+    def _share(self) -> int:
+        """Of the pieces that may be under way. Too many starve each other on a slow link."""
+        return max(1, THREADS // max(1, len(self._transfers)))
 
     def copy(self, source: str, url: str) -> None:
         """Within one bucket."""
@@ -237,7 +264,14 @@ class Client(Connections):
         if mark := self._mark_at(url):
             self._unless_missing("remove", url, lambda *_: mark.delete(""))
 
-    def _unless_missing(self, verb: str, url: str, request: Callable[[Bucket, str], T]) -> T | None:
+    def _unless_missing(
+        self,
+        verb: str,
+        url: str,
+        request: Callable[[Bucket, str], T],
+        *,
+        may_be_a_folder: bool = False,
+    ) -> T | None:
         def attempt(store: Bucket, key: str) -> T | None:
             try:
                 return request(store, key)
@@ -251,7 +285,8 @@ class Client(Connections):
                     raise
                 # The refusal of a HEAD does not say why, and that of a listing does.
                 _first_under(store, key)
-                if status == 403 and not _is_listed(store, key):
+                # Keys for `folder/*` alone are refused `folder`, and maybe what is missing.
+                if status == 403 and not _is_listed(store, key, may_be_a_folder):
                     return None
                 raise
 
@@ -262,12 +297,11 @@ def _first_under(store: Bucket, key: str) -> object:
     return next(iter(store.list(key, chunk_size=1)), None)
 
 
-def _is_listed(store: Bucket, key: str) -> bool:
-    """Keys for `folder/*` alone are refused `folder`, and may be refused what is missing."""
+def _is_listed(store: Bucket, key: str, may_be_a_folder: bool) -> bool:
     try:
         found = store.list_with_delimiter(os.path.dirname(key))
     except REFUSALS as error:
-        if status_in(error) != 403:
+        if not (may_be_a_folder and status_in(error) == 403):
             raise
         return False
     return any(meta["path"] == key for meta in found["objects"])

@@ -42,6 +42,8 @@ class _Connection:
     cloud: Cloud
     reader: Bucket
     writer: Bucket
+    # It sends a lost part again however late, which must not happen to a whole object.
+    uploader: Bucket
     ports: frozenset[int]
 
 
@@ -66,23 +68,26 @@ class Connections:
         request: Callable[[Bucket, str], T],
         *,
         size: int = 0,
-        progress: Callable[[], object] = lambda: None,
+        parts_sent: Callable[[], int] | None = None,
     ) -> T:
-        """`size` and `progress` are of a write."""
+        """`size` is of a write, and `parts_sent` of one in parts."""
         try:
             if (root := stores.root_of(url)) not in self._connections:
                 self._connections[root] = self._connect(verb, url)
             link, key = self._connections[root], stores.split(url)[1]
             reads = verb in ("read", "list")
+            store = link.reader if reads else link.uploader if parts_sent else link.writer
             rate = _JOINED_BYTES_PER_SECOND if stalls.can_be_seen() else stalls.SLOWEST_RATE
 
             def state() -> object:
                 # The library ends a read that stalls, so one that goes on makes progress.
-                return time.monotonic() if reads else (progress(), stalls.unsent_bytes(link.ports))
+                if reads:
+                    return time.monotonic()
+                return parts_sent and parts_sent(), stalls.unsent_bytes(link.ports)
 
             def attempt() -> T:
                 return stalls.attend(
-                    partial(request, link.reader if reads else link.writer, key),
+                    partial(request, store, key),
                     seconds=STALL_SECONDS + size / rate,
                     progress=state,
                     on_progress=self.on_request,
@@ -122,6 +127,7 @@ class Connections:
             cloud,
             reader=cloud.open(bucket, **_limits(read_timeout=STALL_SECONDS), **signing),
             writer=cloud.open(bucket, **_limits()),
+            uploader=cloud.open(bucket, **_limits(retries_within=_NO_LIMIT)),
             ports=_ports_to(cloud.settings.get("endpoint", "https://")),
         )
 
@@ -150,13 +156,13 @@ class Connections:
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
 
-def _limits(**seconds: float) -> dict[str, Any]:
+def _limits(*, retries_within: timedelta | None = None, **seconds: float) -> dict[str, Any]:
     limits = {name: timedelta(seconds=value) for name, value in seconds.items()}
     connecting = timedelta(seconds=seconds.get("timeout", STALL_SECONDS))
     return {
         "client_options": {"connect_timeout": connecting, "timeout": _NO_LIMIT, **limits},
         # So that one lost part does not fail a whole upload or listing.
-        "retry_config": {"max_retries": 3, "retry_timeout": connecting / 2},
+        "retry_config": {"max_retries": 3, "retry_timeout": retries_within or connecting / 2},
     }
 
 
