@@ -12,6 +12,7 @@ from qnd_api import names
 from qnd_api.errors import Error
 from qnd_api.metrics import for_json
 from qnd_api.model import Json
+from qnd_api.quantities import format_size
 from qnd_client.console import describe_metrics, describe_phase, describe_size, describe_source
 from qnd_client.manifests.scalars import to_yaml
 
@@ -68,7 +69,7 @@ def _summary(job: Json) -> Json:
 def print_status(job: Json) -> None:
     metadata, status = job["metadata"], job.get("status", {})
     progress, failure = status.get("progress", {}), status.get("lastFailure", {})
-    rate, needed = progress.get("examplesPerSecond"), progress.get("tasksNeeded")
+    rate = progress.get("examplesPerSecond")
     facts = {
         "Name": f"{metadata['name']} in {_place(metadata)}",
         "Phase": status.get("phase", "Pending"),
@@ -78,7 +79,6 @@ def print_status(job: Json) -> None:
         "Step": progress and _step(status),
         "Loss": progress.get("loss"),
         "Rate": rate and f"{rate:g} examples a second",
-        "Advice": needed and f"fewer workers would do: {needed} task trains this model as fast",
         "Checkpoint": status.get("checkpointStep"),
         "Values": " ".join(
             [*status.get("trial", {}).get("values", ()), *job["spec"].get("set", ())]
@@ -89,12 +89,31 @@ def print_status(job: Json) -> None:
             role.capitalize(): ", ".join(f"{n} {state}" for state, n in counts.items() if n)
             for role, counts in status.get("roles", {}).items()
         },
+        **{
+            f"{role.capitalize()} uses": _usage(used)
+            for role, used in status.get("usage", {}).items()
+        },
+        "Advice": status.get("advice"),
         "Restarts": status.get("restarts"),
         "Last failure": failure.get("message"),
     }
     _print_rows([[f"{name}:", value] for name, value in facts.items() if value])
     for line in failure.get("logTail", "").splitlines():
         click.echo(f"  {line}")
+
+
+def _usage(used: Json) -> str:
+    cores, size, gpus = map(used.get, ("cpuRequested", "memoryRequested", "gpusRequested"))
+    parts = [
+        f"{used['cpu']:.2f}{f' of {cores:g}' if cores else ''} cores",
+        f"up to {format_size(used['peakMemory'])}{f' of {format_size(size)}' if size else ''}",
+    ]
+    if "gpu" in used:
+        parts.append(f"{used['gpu']:.0%} of {gpus} GPU{'s' * (gpus != 1)}")
+    if "peakGpuMemory" in used:
+        parts.append(f"up to {format_size(used['peakGpuMemory'])} on a GPU")
+    waits = [f"{used[name]:.0%} for {name}" for name in ("input", "exchange") if name in used]
+    return ", ".join(parts) + (f"; waits {', '.join(waits)}" if waits else "")
 
 
 def print_comparison(

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from qnd_api.kube.credentials import Credentials, NoClusterError
 from qnd_api.quantities import parse_quantity
@@ -136,6 +137,7 @@ async def _run(settings: Settings, credentials: Credentials) -> None:
 async def _serve(
     application: web.Application, settings: Settings, stack: contextlib.AsyncExitStack
 ) -> None:
+    logging.getLogger("aiohttp.server").addFilter(_without_callers_tracebacks)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
@@ -143,6 +145,13 @@ async def _serve(
         await web.TCPSite(runner, settings.address or None, settings.port).start()
     except OSError as error:
         raise click.ClickException(f"{error.strerror}: choose another --port") from None
+
+
+def _without_callers_tracebacks(record: logging.LogRecord) -> bool:
+    """A request that is no HTTP, as from a scraper that is set to TLS, needs only a line."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.exc_info = f"{record.msg}: it is not plain HTTP", None
+    return True
 
 
 async def _control(controller: Controller, election: Election | None) -> None:

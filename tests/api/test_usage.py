@@ -1,5 +1,7 @@
 """From the leader's line to `status.usage` and its advice."""
 
+import dataclasses
+
 import pytest
 
 from qnd_api.planner.usage import advice
@@ -7,6 +9,7 @@ from qnd_api.progress import parse_line
 from qnd_api.result import Result
 from qnd_api.status import RoleUsage
 from qnd_api.usage import UsageFigures, of_a_role, of_a_task
+from qnd_cli.display import print_status
 
 GI = 1 << 30
 LINE = (
@@ -71,3 +74,20 @@ def test_advice_comes_where_the_figures_are_clear(master, worker, said):
     text = advice(usage, {"worker": 4 * GI})
 
     assert said in text if said else text is None
+
+
+def test_qnd_status_shows_each_role_beside_its_requests(capsys):
+    roles = parse_line(LINE).roles.items()
+    usage = {
+        role: RoleUsage(**dataclasses.asdict(x), gpus_requested=2).to_json() for role, x in roles
+    }
+    metadata = {"name": "a", "namespace": "b", "creationTimestamp": "2026-01-01T00:00:00Z"}
+
+    print_status({"metadata": metadata, "spec": {}, "status": {"usage": usage, "advice": "do so"}})
+
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[-3:]] == [
+        "Master uses: 1.62 of 2 cores, up to 812Mi of 4Gi, 87% of 2 GPUs, up to 8.8Gi on a GPU;"
+        " waits 3% for input, 12% for exchange",
+        "Ps uses: 0.20 of 0.1 cores, up to 300Mi",
+        "Advice: do so",
+    ]

@@ -223,3 +223,33 @@ def test_a_file_where_a_folder_belongs_fails_at_once(start, tmp_path, in_the_way
         False,
     )
     assert (str(path) in master.result.error, path.read_text()) == (True, "mine")
+
+
+FAILING = """
+import os, threading, traceback, warnings
+import helper
+
+warnings.warn("mind")
+(thread := threading.Thread(target=helper.fail)).start()
+thread.join()
+try:
+    helper.fail()
+except OSError:
+    traceback.print_exc()
+helper.fail()
+"""
+
+
+def test_tracebacks_and_warnings_name_the_users_own_files(tasks, tmp_path):
+    (project := tmp_path / "my project").mkdir()
+    (project / "train.py").write_text(FAILING)
+    (project / "helper.py").write_text("def fail():\n    open(__file__ + '.csv')")
+
+    master = start_fit(tasks, "train.py", output=tmp_path / "output", files=project)["master-0"]
+
+    assert master.wait() == 1
+    home = master.folder
+    assert master.log.count(f'File "{home}/helper.py", line 2, in fail\n    open(') == 3, master.log
+    assert f'File "{home}/train.py", line 12, in <module>' in master.log
+    assert f"\n{home}/train.py:5: UserWarning: mind" in f"\n{master.log}"
+    assert master.result.error.endswith(f"'{home}/helper.py.csv'")

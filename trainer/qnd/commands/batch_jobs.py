@@ -1,5 +1,6 @@
-"""What `def_evaluate` and `def_infer` share: finding the model, and their role in a job."""
+"""What the commands that use a trained model share: finding it, and their role in a job."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -58,12 +59,13 @@ def estimator_of(model: Callable[..., Any] | KerasModel, config: RunConfig) -> E
     return estimator
 
 
-def open_model(model: Model, config: RunConfig) -> "TrainedModel":
+def open_model(model: Model, config: RunConfig, *, evaluates: bool = False) -> "TrainedModel":
     from qnd.batch import trained
 
     if isinstance(model, str):
         from qnd.engines.keras.keras_file import KerasFileEngine
 
-        return trained.from_keras_file(model, config, lambda path: KerasFileEngine(path, config))
+        make = functools.partial(KerasFileEngine, config=config, evaluates=evaluates)
+        return trained.from_keras_file(model, config, make)
     estimator = estimator_of(model, config)
     return trained.from_checkpoint(estimator.engine, estimator.checkpoint_to_use())

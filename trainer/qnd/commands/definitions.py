@@ -38,7 +38,7 @@ class RunCommand(Protocol):
 class ServeCommand(Protocol):
     def __call__(
         self,
-        model_fn: Model,
+        model_fn: Model | str,
         preprocess_fn: Convert | None = None,
         postprocess_fn: Convert | None = None,
         serving_input_fn: InputFn | None = None,
@@ -118,7 +118,7 @@ def def_evaluate(
             is_own = config.model_dir == FLAGS.output_dir
             if is_own and cluster is None and not isinstance(model_fn, str):
                 return batch_jobs.estimator_of(model_fn, config).evaluate(source, FLAGS.eval_steps)
-            model = batch_jobs.open_model(model_fn, config)
+            model = batch_jobs.open_model(model_fn, config, evaluates=True)
             from qnd.batch import evaluating
 
             folder = None if is_own else paths.eval_dir(FLAGS.output_dir, None)
@@ -170,23 +170,24 @@ def def_serve() -> ServeCommand:
     """Declare the flags of a command that answers HTTP requests with a checkpoint.
 
     Returns `serve(model_fn, preprocess_fn=None, postprocess_fn=None, serving_input_fn=None)`.
+    For a `--fit` job, `model_fn` is the name under which the script saved its model.
     """
     standard_flags.declare(standard_flags.RUNTIME, standard_flags.SERVING, standard_flags.MODEL)
 
     def serve(
-        model_fn: Model,
+        model_fn: Model | str,
         preprocess_fn: Convert | None = None,
         postprocess_fn: Convert | None = None,
         serving_input_fn: InputFn | None = None,
     ) -> None:
         with exits.reported():
-            estimator = batch_jobs.estimator_of(model_fn, _lone_config())
+            trained = batch_jobs.open_model(model_fn, config := _lone_config())
             from qnd.serving import http, predictor
 
             model = predictor.Predictor(
-                estimator.engine,
-                estimator.config,
-                estimator.checkpoint_to_use(),
+                trained.engine,
+                config,
+                trained.checkpoint,
                 serving_input_fn,
                 preprocess_fn,
                 postprocess_fn,

@@ -39,7 +39,8 @@ def main(words: Sequence[str]) -> None:
             place = (
                 f"{error.__notes__[-1]}: " if script.cells and "__notes__" in vars(error) else ""
             )
-            exits.record(error=f"{place}{type(error).__name__}: {error}")
+            text = f"{place}{type(error).__name__}: {error}"
+            exits.record(error=handover.workspace.with_users_paths(text))
             raise SystemExit(exit_codes.FAILURE) from None
 
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from qnd.process import frameworks, logs, notebook, signals
 from qnd.process.errors import QndError
+from qnd.process.usage import meter
 from qnd_api import variables
 from qnd_api.result import Result
 
@@ -130,7 +131,7 @@ def _describe(error: BaseException) -> str:
 
 def _write_result(error: str | None) -> None:
     metrics = {logs.printable(name): value for name, value in _result.metrics.items()}
-    record(error=error and logs.printable(error), metrics=metrics)
+    record(error=error and logs.printable(error), metrics=metrics, usage=meter.result())
     if path := os.environ.get(variables.RESULT_FILE):
         try:
             Path(path).write_text(_result.encode())

@@ -14,7 +14,7 @@ from qnd.process import logs
 from qnd.process.errors import UserError
 from qnd.storage import bucket, files, integrity
 from qnd.storage.records import RecordFile
-from qnd_api import checkpoint_names, stores
+from qnd_api import checkpoint_names, fit, stores
 
 # What is of no use without an index. Other files with a checkpoint's name are the user's.
 _PART = re.compile(
@@ -54,16 +54,26 @@ class Checkpoints:
         """The checkpoint to evaluate, infer or export with. It changes nothing in the folder."""
         step = self.newest_whole_step()
         if step is None:
-            raise UserError(f"{self.folder} holds no whole checkpoint: train first")
+            raise UserError(f"{self.folder} holds no whole checkpoint: {self._way_to_one()}")
         if step != self.steps()[-1]:
             logs.warn(f"using {self.path(step)}, since the newer checkpoints are damaged")
         return self.path(step)
+
+    def _way_to_one(self) -> str:
+        if not files.names(os.path.join(self.folder, fit.STATE_FOLDER)):
+            return "train first"
+        saved = files.names(os.path.join(self.folder, fit.FILES_FOLDER))
+        models = sorted(name for name in saved if name.endswith((".keras", ".h5")))
+        return (
+            "it is a --fit job's output, so in place of the model give the name under which "
+            f'the script has saved it, such as "{next(iter(models), "model.keras")}"'
+        )
 
     def whole(self, step: int) -> str:
         """That step's checkpoint, and no other in its place."""
         if step not in (steps := self.steps()):
             kept = ", ".join(map(str, steps))
-            advice = f"give --checkpoint one of {kept}" if steps else "train first"
+            advice = f"give --checkpoint one of {kept}" if steps else self._way_to_one()
             raise UserError(f"{self.folder} holds no checkpoint of step {step}: {advice}")
         if cause := self.find_damage(step):
             raise UserError(

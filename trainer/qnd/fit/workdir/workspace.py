@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from qnd.adapter import error_stream
 from qnd.fit.workdir import open_files, write_hooks
 from qnd.fit.workdir.blobs import Blobs
 from qnd.fit.workdir.overlay import (
@@ -61,6 +62,12 @@ class Workspace:
         _let_the_clock_tick()
         os.chdir(self.root)
         write_hooks.guard(self._overlay)
+        # Only in words: AutoGraph reads a function's file, and the user may edit theirs.
+        error_stream.reword(self.with_users_paths)
+
+    def with_users_paths(self, text: str) -> str:
+        """The overlay's paths, as they would be under plain `python`."""
+        return text.replace(self.root.removesuffix(self._origin) + os.sep, os.sep)
 
     def path_of(self, path: str) -> str:
         """Where the overlay has a path of the original working directory. Others are unchanged."""
