@@ -27,6 +27,7 @@ from testbed import ROOT, Testbed, run, wait_until
 
 from qnd_api import supervision, variables
 from qnd_api.progress import ProgressLine, parse_line
+from qnd_api.task_logs import in_pods
 
 QND = Path(sys.executable).with_name("qnd")
 STEADY = ROOT / "benchmarks/programs/steady.py"
@@ -174,7 +175,8 @@ def _main_process(processes: list[psutil.Process], task: str) -> psutil.Process 
     role, _, index = task.replace("master", "chief").partition("-")
     for process in processes:
         config = json.loads(process.info["environ"].get(variables.TF_CONFIG, "{}"))
-        if config.get("task") == {"type": role, "index": int(index)}:
+        is_keeper = in_pods.is_keeper(process.info["cmdline"])
+        if config.get("task") == {"type": role, "index": int(index)} and not is_keeper:
             is_hosted = variables.GENERATION in process.info["environ"]
             if supervision.is_supervised(process.info["cmdline"]) or not is_hosted:
                 return process

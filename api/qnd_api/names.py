@@ -29,6 +29,8 @@ SIZE_ANNOTATION = f"{GROUP}/size"
 CONTAINER = "trainer"
 RESOLVE_CONTAINER = "qnd-resolve"
 TASK_PORT = 2222
+# Where the leader takes the logs of tasks that do not mount the output.
+LOG_PORT = 2221
 TENSORBOARD_PORT = 6006
 OUTPUT_PATH = "/output"
 MODEL_PATH = "/model"

@@ -40,6 +40,14 @@ SEED = "QND_SEED"
 # Where a task makes its temporary folders, so that whoever has started it can remove them.
 SCRATCH = "QND_SCRATCH"
 
+# Under `qnd run`: the path of that command's input, and the folder of `run_marks`.
+TERMINAL = "QND_TERMINAL"
+RUN_FOLDER = "QND_RUN_FOLDER"
+
+# For the keeper of a pod's log: JSON of whose it is and where it goes, and the pod's UID.
+LOGS = "QND_LOGS"
+POD_UID = "QND_POD_UID"
+
 # For the supervisor of a task that restarts in place.
 # How many workers are enough. Set only with `worker.minReplicas`.
 MIN_WORKERS = "QND_MIN_WORKERS"

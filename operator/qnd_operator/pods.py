@@ -7,7 +7,7 @@ from qnd_api.launch import Launcher, trainer_container, user_template, uses_trai
 from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.tasks import Role, TaskId
-from qnd_operator import peers, placement, requirements, volumes
+from qnd_operator import log_keeping, peers, placement, requirements, volumes
 from qnd_operator.init_containers import prepare
 from qnd_operator.rendering import render
 from qnd_operator.settings import Settings
@@ -24,10 +24,9 @@ _RESTRICTED = {
 class PodBuilder:
     def __init__(self, job: TFQndJob, settings: Settings, disks: volumes.Disks) -> None:
         self._job, self._settings, self._disks = job, settings, disks
-        domain = f"{job.metadata.name}.{job.metadata.namespace}.svc:{names.TASK_PORT}"
         self._launcher = Launcher(
             job,
-            address_of=lambda task: f"{job.pod_name(task.name)}.{domain}",
+            address_of=lambda task: f"{self._host(task)}:{names.TASK_PORT}",
             output_dir=volumes.output_dir(job),
         )
         self._bases: dict[tuple[Role, bool], Json] = {}
@@ -49,6 +48,8 @@ class PodBuilder:
         trainer = trainer_container(pod)
         result_file = trainer.get("terminationMessagePath", "/dev/termination-log")
         completed = self._launcher.complete(trainer, task, result_file=result_file)
+        leader = self._host(job.spec.leader)
+        completed = log_keeping.kept(completed, job, task, self._disks, leader)
         if self._injects(trainer):
             completed["command"] = injection.entering(completed["command"])
         pod["spec"]["containers"] = [
@@ -56,6 +57,10 @@ class PodBuilder:
             for container in pod["spec"]["containers"]
         ]
         return pod
+
+    def _host(self, task: TaskId) -> str:
+        metadata = self._job.metadata
+        return f"{self._job.pod_name(task.name)}.{metadata.name}.{metadata.namespace}.svc"
 
     def _injects(self, trainer: Json) -> bool:
         ours = self._job.status.default_images

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import urllib.request
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import qnd_client
+import tutorial
 from cluster import ROOT, wait_until
 from command import Running, qnd
 from qnd_api.kube.protocol import ApiError
@@ -218,3 +220,32 @@ def test_a_name_in_both_places_is_never_taken_silently(
         expected,
         bool(theirs and not options),
     )
+
+
+@pytest.mark.thorough
+def test_the_tutorial_with_run_for_submit(project):
+    prelude = """qnd() { case $1 in
+        doctor) ;; submit) shift; command qnd run "$@" ;; *) command qnd "$@" ;;
+    esac; }"""
+
+    tutorial.follow(project, dict(os.environ), prelude)
+
+    assert os.listdir(project / "spirals/output") == []
+
+
+@pytest.mark.thorough
+def test_the_board_shows_the_curves_of_local_jobs():
+    import tensorflow as tf
+
+    for name in ("a", "b"):
+        stored_job(name, f"output/{name}")
+        with tf.summary.create_file_writer(f"output/{name}/eval").as_default():
+            tf.summary.scalar("loss", 1, step=1)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    with Running("board", "a", "b", "--port=0") as board:
+        url = board.expect(r"http://127\.0\.0\.1:\d+/")[0] + "data/plugin/scalars/tags"
+        wait_until(lambda: json.load(direct.open(url)).keys() == {"a/eval", "b/eval"}, "the curves")
+        board.process.terminate()
+        assert board.finish() == 143
+    assert os.listdir("output/a/eval")

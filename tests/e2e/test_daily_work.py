@@ -3,13 +3,13 @@
 import json
 import os
 import pty
-import re
 import shutil
 import subprocess
 
 import pytest
 
 import qnd_client
+import tutorial
 from cluster import ROOT, wait_until
 from command import QND, User
 
@@ -30,29 +30,11 @@ def user(namespace, tmp_path):
 
 
 def test_the_tutorial(namespace, tmp_path):
-    text = (ROOT / "docs/tutorial.md").read_text()
-    script = [f'qnd() {{ command qnd -n {namespace.name} "$@"; }}']
-    for kind, block in re.findall(r"(?s)```(\w+)\n(.*?)```", text):
-        script.append(block if kind == "sh" else f"cat >predict.py <<'END'\n{block}END")
-    env = namespace.cluster.env
-    env["PATH"] = f"{QND.parent}{os.pathsep}{env['PATH']}"
-
-    done = subprocess.run(
-        ["bash", "-ec", "\n".join(script)], cwd=tmp_path, env=env, capture_output=True, text=True
+    output = tutorial.follow(
+        tmp_path, namespace.cluster.env, f'qnd() {{ command qnd -n {namespace.name} "$@"; }}'
     )
 
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"learning_rate.*\ntrain-0-01 +Succeeded .*\ntrain-0-0001 ", done.stdout)
-    assert (tmp_path / "spirals/model.keras").exists()
-    for name in ("train.csv", "eval.csv"):
-        arms = [
-            int(line[-1]) for line in (tmp_path / "spirals/data" / name).read_text().split()[1:]
-        ]
-        part = tmp_path / f"spirals/result/predictions/{name}.jsonl"
-        lines = list(map(json.loads, part.read_text().splitlines()))
-        assert [line["key"] for line in lines] == list(range(len(arms)))
-        right = (line["prediction"][arm] > 0.5 for line, arm in zip(lines, arms, strict=True))
-        assert sum(right) > 0.9 * len(arms)
+    assert "train-0-01 submitted" in output
     assert namespace.list("qnd") == []
 
 

@@ -74,13 +74,17 @@ def test_a_job_goes_on_without_its_unplugged_leader_which_then_does_no_harm(
         tasks = run(CLUSTER_SCRIPT, "ctr", lost.removeprefix("node-"), "tasks", "list")
         return any(container in line and "RUNNING" in line for line in tasks.splitlines())
 
+    def all_but_logs():
+        """The old leader may yet add its last lines to its own."""
+        return {each for each in store.client.walk(f"{store.url}/run") if "/logs/" not in each.url}
+
     with cluster.node_unplugged(lost):
         status = namespace.wait_for_job("train", "Succeeded", timeout=300)
-        written = set(store.client.walk(f"{store.url}/run"))
+        written = all_but_logs()
         assert old_leader_runs()
     wait_until(lambda: not old_leader_runs(), "the old leader to end")
 
-    assert set(store.client.walk(f"{store.url}/run")) == written
+    assert all_but_logs() == written
     assert (status["progress"]["step"], status["resumedFromStep"] > 0) == (90, True)
     user("pull", "train", "pulled")
     found, expected = (np.load(tmp_path / name) for name in ("pulled/kernel.npy", "kernel.npy"))

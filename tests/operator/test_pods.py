@@ -1,3 +1,5 @@
+import json
+
 import jinja2
 import pytest
 from hypothesis import given
@@ -208,3 +210,23 @@ def test_the_cache_leaves_half_of_a_pods_disk():
     worker = {"replicas": 1, "resources": {"limits": {"ephemeral-storage": "2Ki"}}}
 
     assert env(trainer_container(build(Role.WORKER, worker=worker)))["QND_CACHE_SIZE"] == "1024"
+
+
+@pytest.mark.parametrize(
+    ("role", "options", "route"),
+    [
+        (Role.MASTER, {}, {"listens"}),
+        (Role.PS, {}, {"leader"}),
+        (Role.EVALUATOR, {}, set()),
+        (Role.PS, {"shared": True}, set()),
+        (Role.PS, {"output": {"url": "s3://a/b"}}, set()),
+        (Role.PS, {"output": {"url": "gs://a/b"}}, None),
+        (Role.PS, {"image": "own"}, None),
+        (Role.PS, {"image": "own", "command": ["python3", "a.py"]}, {"leader"}),
+        (Role.PS, {"image": "own", "injectRuntime": True}, {"leader"}),
+        (Role.PS, {"env": [{"name": "PATH", "value": "/bin"}]}, None),
+    ],
+)
+def test_a_log_goes_to_the_output_or_through_the_leader_if_there_is_a_python(role, options, route):
+    told = env(trainer_container(build(role, **{"command": ["sh"]} | options))).get("QND_LOGS")
+    assert (told and json.loads(told).keys() & {"listens", "leader"}) == route

@@ -10,9 +10,10 @@ from qnd_api.task_logs import FOLDER
 # For each task. The first stays, since it says how the job began.
 MAX_SEGMENTS = 64
 # A store takes the whole of a segment each time that it has grown.
-_MAX_SEGMENT_BYTES = 512 * 1024
+MAX_SEGMENT_BYTES = 512 * 1024
 _MAX_JOB_BYTES = 256 * 1024 * 1024
 MAX_LINE_BYTES = 64 * 1024
+_STARTED = "%Y%m%dT%H%M%S%f"
 _NAME = re.compile(
     rf"{FOLDER}/([a-z]+(?:-[0-9]{{1,9}})?)/([0-9]{{8}}T[0-9]{{12}})"
     r"-attempt-([0-9]{1,9})-([0-9a-f]{8})-line-([0-9]{1,18})\.log"
@@ -28,7 +29,10 @@ class Stream(NamedTuple):
 
     @classmethod
     def begin(cls, task: str, attempt: int, uid: str) -> Self:
-        return cls(task, f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}", attempt, source_of(uid))
+        return cls(task, f"{datetime.now(UTC):{_STARTED}}", attempt, source_of(uid))
+
+    def is_since(self, moment: datetime) -> bool:
+        return self.started >= f"{moment.astimezone(UTC):{_STARTED}}"
 
 
 class Segment(NamedTuple):
@@ -61,7 +65,7 @@ def among(names: Iterable[str]) -> list[Segment]:
 
 
 def segment_bytes(tasks: int) -> int:
-    return min(_MAX_SEGMENT_BYTES, _MAX_JOB_BYTES // (MAX_SEGMENTS * tasks))
+    return min(MAX_SEGMENT_BYTES, _MAX_JOB_BYTES // (MAX_SEGMENTS * tasks))
 
 
 def surplus(of_one_task: Iterable[Segment]) -> list[Segment]:

@@ -9,10 +9,14 @@ from qnd_api.task_logs import FOLDER, segments
 from qnd_api.task_logs.segments import Segment, Stream
 
 # Between the uploads of a segment that grows. A disk gets each line at once.
-STORE_PAUSE_SECONDS = 3.0
+STORE_PAUSE_SECONDS = 2.0
 # Beyond this, the oldest of what waits for a slow destination is given up.
 MAX_WAITING_BYTES = 32 * 1024 * 1024
 _RETRY_SECONDS = 0.5
+
+
+class NotUpYetError(OSError):
+    """The destination has never answered, and may be only starting."""
 
 
 class LogDestination(Protocol):
@@ -73,8 +77,7 @@ class LogShipper:
             if not batch:
                 return
             is_done = all(map(self._try, batch))
-            # A leader that is only starting may yet answer. Anything else has had its chance.
-            if is_last and not (is_done or isinstance(self._failure, ConnectionError)):
+            if is_last and not (is_done or isinstance(self._failure, NotUpYetError)):
                 return
             with self._changed:
                 if is_done:

@@ -1,28 +1,29 @@
 """The merged logs of jobs' tasks."""
 
-import heapq
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 
 from qnd_api import names
 from qnd_api.errors import Error
 from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import PODS
 from qnd_api.model import Json
+from qnd_api.task_logs.segments import Stream, source_of
+from qnd_api.tasks import Role
 from qnd_client import console
-from qnd_client.cluster import waiting
+from qnd_client.cluster import kept_logs, waiting
 from qnd_client.cluster.api import Api
+from qnd_client.cluster.kept_logs import COMPARED, Shown
 from qnd_client.cluster.pod_log import PodLog
-from qnd_client.merged_log import MergedLog
+from qnd_client.merged_log import MergedLog, TaskLines, by_task, has_role
 
 # After the job's end, for the last lines of tasks that end with it.
 _LAST_LINES_SECONDS = 3
 # A status has fewer lines of a log than this, and cuts long ones.
 _RECENT_LINES = 100
-_COMPARED = 80
 
 
 def _started_pods(
@@ -30,15 +31,23 @@ def _started_pods(
 ) -> Iterator[tuple[str, Json, bool]]:
     """Each with its prefix, and whether its program has ended."""
     selector = f"{names.JOB_LABEL} in ({','.join(job['metadata']['name'] for job in jobs)})"
-    owners = {job["metadata"]["uid"] for job in jobs}
     for pod in api.items(PODS, labelSelector=f"{selector},{names.INDEX_LABEL}"):
         metadata, statuses = pod["metadata"], pod["status"].get("containerStatuses", ())
         role = metadata["labels"].get(names.ROLE_LABEL)
         state: Json = next((s["state"] for s in statuses if s["name"] == names.CONTAINER), {})
-        is_own = any(owner["uid"] in owners for owner in metadata.get("ownerReferences", ()))
+        is_own = any(_owns(job, pod) for job in jobs)
         if is_own and role in (roles or [role]) and state.keys() & {"running", "terminated"}:
             task = f"{role}-{metadata['labels'][names.INDEX_LABEL]}"
             yield metadata["name"] if len(jobs) > 1 else task, pod, "terminated" in state
+
+
+def _owns(job: Json, pod: Json) -> bool:
+    owners = pod["metadata"].get("ownerReferences", ())
+    return any(owner["uid"] == job["metadata"]["uid"] for owner in owners)
+
+
+def _tasks_of(job: Json, pods: Sequence[Json]) -> list[str]:
+    return [pod["metadata"]["name"].removeprefix(f"{job['metadata']['name']}-") for pod in pods]
 
 
 def _merged_log(jobs: Sequence[Json], into: list[str] | None = None) -> MergedLog:
@@ -52,20 +61,29 @@ def print_logs(
     api: Api, job: Json, *, roles: Sequence[str], tail: int | None, into: list[str] | None = None
 ) -> None:
     merged_log, status = _merged_log([job], into), job.get("status", {})
-    logs: list[list[tuple[datetime, str, str]]] = []
-    unread = []
-    for prefix, pod, _ in _started_pods(api, [job], roles):
-        logs.append([])
+    live: TaskLines = {}
+    unread, sources = [], set()
+    for task, pod, _ in _started_pods(api, [job], roles):
+        lines = live[task] = []
         try:
-            for at, text in PodLog(api, pod["metadata"]["name"], tail=tail).read_all():
-                logs[-1].append((at, prefix, text))
+            lines.extend(PodLog(api, pod["metadata"]["name"], tail=tail).read_all())
         except ApiError as error:
             if not error.may_pass:
                 raise
             # One lost node must not hide the other tasks' logs.
-            unread.append(f"the log of {prefix} could not be read to its end: {error.message}")
-    for _, prefix, text in heapq.merge(*logs, key=lambda line: line[0]):
-        merged_log.relay(prefix, text)
+            unread.append(f"the log of {task} could not be read to its end: {error.message}")
+        if lines:
+            sources.add(source_of(pod["metadata"]["uid"]))
+    logs: TaskLines = {}
+    count = sum(job["spec"][role]["replicas"] for role in roles or Role)
+    is_enough = tail is not None and sum(len(each) >= tail for each in live.values()) >= count
+    if not is_enough and (unread or kept_logs.has_lost_pods(job, list(live), roles)):
+        logs = by_task(
+            kept_logs.read(api, job, lambda s: has_role(s.task, roles) and s.source not in sources)
+        )
+    for task, lines in live.items():
+        logs.setdefault(task, []).extend(lines)
+    merged_log.relay_all(logs, tail)
     if unread:
         console.warn(*unread[:-1])
         raise Error(unread[-1])
@@ -77,10 +95,11 @@ def print_logs(
 class _LogFollower:
     """Relays one pod's log in the background."""
 
-    def __init__(self, log: PodLog, prefix: str, merged_log: MergedLog) -> None:
+    def __init__(self, log: PodLog, prefix: str, merged_log: MergedLog, since: datetime) -> None:
+        self.shown = Shown(since, None, 0)
         self._log, self._prefix, self._merged_log = log, prefix, merged_log
         self._thread: threading.Thread | None = None
-        self._is_done = self.was_cut = False
+        self.is_done = self.was_cut = False
         self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
 
     def unshown(self, tail: list[str]) -> list[str]:
@@ -88,12 +107,16 @@ class _LogFollower:
         self.join()
         if self._recent and not self.was_cut:
             return []
-        recent, starts = list(self._recent), [line[:_COMPARED].rstrip() for line in tail]
+        recent, starts = list(self._recent), [line[:COMPARED].rstrip() for line in tail]
         counts = range(min(len(recent), len(tail)), 0, -1)
         return tail[next((n for n in counts if recent[-n:] == starts[:n]), 0) :]
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._thread and self._thread.is_alive())
+
     def go_on(self, *, has_exited: bool) -> None:
-        if not (self._is_done or (self._thread and self._thread.is_alive())):
+        if not (self.is_done or self.is_busy):
             self._thread = threading.Thread(target=self._relay, args=(has_exited,), daemon=True)
             self._thread.start()
 
@@ -101,15 +124,93 @@ class _LogFollower:
         if self._thread:
             self._thread.join()
 
+    def show(self, text: str) -> None:
+        self._merged_log.relay(self._prefix, text)
+        self._recent.append(text[:COMPARED].rstrip())
+
     def _relay(self, has_exited: bool) -> None:
         try:
-            for _, text in self._log.read_all() if has_exited else self._log.follow():
-                self._merged_log.relay(self._prefix, text)
-                self._recent.append(text[:_COMPARED].rstrip())
-            self._is_done, self.was_cut = has_exited, False
+            for at, text in self._log.read_all() if has_exited else self._log.follow():
+                self.show(text)
+                self.shown = Shown(at, self._recent[-1], self.shown.lines + 1)
+            self.is_done, self.was_cut = has_exited, False
         except ApiError as error:
             # A pod that has gone says nothing on whether its log was whole.
             self.was_cut |= error.may_pass
+
+
+class _GonePods:
+    """Shows from a job's output what was not seen of its pods before they went."""
+
+    def __init__(
+        self, api: Api, job: Json, roles: Sequence[str], merged_log: MergedLog, prefix: str
+    ) -> None:
+        self._api, self._roles, self._merged_log, self._prefix = api, roles, merged_log, prefix
+        # By the source of each one's stream.
+        self.followers: dict[str, _LogFollower] = {}
+        # The tasks whose last lines have come from the output.
+        self.completed: set[str] = set()
+        self._shown: set[Stream] = set()
+        self._saw_it_run = not waiting.has_ended(job)
+        self._since = datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+
+    def show_past(self, job: Json, pods: Sequence[Json], tail: int | None) -> None:
+        present = _tasks_of(job, pods)
+        sources = {source_of(pod["metadata"]["uid"]) for pod in pods}
+
+        def wanted(stream: Stream) -> bool:
+            is_replaced = tail is not None and stream.task in present
+            return has_role(stream.task, self._roles) and not (
+                is_replaced or stream.source in sources
+            )
+
+        if tail is not None:
+            self._since = datetime.now(UTC)
+        if tail != 0 and kept_logs.has_lost_pods(job, present, self._roles):
+            kept = kept_logs.read(self._api, job, wanted)
+            # A pod that has started since the listing will be followed.
+            sources = {
+                source_of(p["metadata"]["uid"]) for _, p, _ in _started_pods(self._api, [job], ())
+            }
+            kept = {stream: lines for stream, lines in kept.items() if stream.source not in sources}
+            self._shown |= kept.keys()
+            self.completed |= {stream.task for stream in kept}
+            logs = {self._prefix + task: lines for task, lines in by_task(kept).items()}
+            self._merged_log.relay_all(logs, tail)
+
+    def show_missed(self, job: Json, pods: Sequence[Json]) -> None:
+        """Once the job has ended, or a pod has gone whose log had been cut off."""
+        sources = {source_of(pod["metadata"]["uid"]) for pod in pods}
+        gone = {s: f for s, f in self.followers.items() if s not in sources and not f.is_done}
+        has_ended = waiting.has_ended(job)
+        if has_ended:
+            present = _tasks_of(job, pods)
+            is_due = bool(gone) or (
+                self._saw_it_run and kept_logs.has_lost_pods(job, present, self._roles)
+            )
+        else:
+            is_due = any(follower.was_cut and not follower.is_busy for follower in gone.values())
+        if not is_due:
+            return
+
+        def wanted(stream: Stream) -> bool:
+            if stream.source in self.followers:
+                return stream.source in gone and (has_ended or not gone[stream.source].is_busy)
+            is_new = stream.is_since(self._since) and stream not in self._shown
+            return has_ended and is_new and has_role(stream.task, self._roles)
+
+        for follower in gone.values() if has_ended else ():
+            follower.join()
+        for stream, lines in kept_logs.read(self._api, job, wanted).items():
+            self.completed.add(stream.task)
+            if known := gone.get(stream.source):
+                for line in kept_logs.after(lines, known.shown):
+                    known.show(line.text)
+            else:
+                for line in lines:
+                    self._merged_log.relay(self._prefix + stream.task, line.text)
+        for follower in gone.values():
+            follower.is_done |= not follower.is_busy
 
 
 def follow(
@@ -121,7 +222,14 @@ def follow(
     # A pod's name comes back with each attempt.
     newest: dict[str, _LogFollower] = {}
 
-    latest, give_up_at = jobs, float("inf")
+    gone = {
+        job["metadata"]["uid"]: _GonePods(
+            api, job, roles, merged_log, f"{job['metadata']['name']}-" * (len(jobs) > 1)
+        )
+        for job in jobs
+    }
+
+    latest, give_up_at, is_first = jobs, float("inf"), True
     for latest in waiting.track(api, jobs):
         for text in filter(None, map(news.of, latest)):
             merged_log.say(text)
@@ -131,12 +239,22 @@ def follow(
             if not error.may_pass and not readers:
                 raise
             continue
-        for prefix, pod, has_exited in pods:
-            name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
-            if uid not in readers:
-                log = PodLog(api, name, tail=tail)
-                readers[uid] = newest[name] = _LogFollower(log, prefix, merged_log)
-            readers[uid].go_on(has_exited=has_exited)
+        for job in latest:
+            own = [(prefix, pod) for prefix, pod, _ in pods if _owns(job, pod)]
+            past = gone[job["metadata"]["uid"]]
+            if is_first:
+                past.show_past(job, [pod for _, pod in own], tail)
+            elif not waiting.has_ended(job):
+                past.show_missed(job, [pod for _, pod in own])
+            for prefix, pod in own:
+                name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+                if uid not in readers:
+                    since = datetime.min.replace(tzinfo=UTC) if tail is None else datetime.now(UTC)
+                    follower = _LogFollower(PodLog(api, name, tail=tail), prefix, merged_log, since)
+                    readers[uid] = newest[name] = past.followers[source_of(uid)] = follower
+        for _, pod, has_exited in pods:
+            readers[pod["metadata"]["uid"]].go_on(has_exited=has_exited)
+        is_first = False
         tail = None  # Pods that start from now on are shown whole.
         if merged_log.is_closed:
             return latest
@@ -146,7 +264,11 @@ def follow(
                 _finish({p: readers[pod["metadata"]["uid"]] for p, pod, exited in pods if exited})
                 break
     for job in latest:
-        if job["status"]["phase"] == "Failed":
+        past = gone[job["metadata"]["uid"]]
+        past.show_missed(job, [pod for _, pod, _ in pods if _owns(job, pod)])
+        blamed = (job["status"].get("lastFailure") or {}).get("pod", "")
+        is_whole = blamed.removeprefix(f"{job['metadata']['name']}-") in past.completed
+        if job["status"]["phase"] == "Failed" and not is_whole:
             _relay_last_failure(merged_log, job, newest)
         merged_log.say(console.describe_ending(job["metadata"]["name"], job["status"]))
     return latest

@@ -5,6 +5,7 @@ import contextlib
 from datetime import UTC, datetime
 from pathlib import Path
 
+from qnd_api import run_marks
 from qnd_api.errors import Error
 from qnd_api.job import TFQndJob
 from qnd_api.planner import Plan, plan
@@ -113,6 +114,8 @@ class ControlLoop:
             return
         self.interrupted_by = number
         self._log.show("saving and stopping; press Ctrl-C again to stop at once")
+        with contextlib.suppress(OSError):
+            run_marks.mark(run_marks.STOPPING, self._here.marks)
         self._job.spec.suspend = True
         self._changed.set()
 

@@ -39,6 +39,15 @@ class Ports:
             holder.close()
 
 
+def terminal() -> str | None:
+    """The path by which another process can read what is typed, or piped, into this one."""
+    if os.isatty(0):
+        return os.ttyname(0)
+    path = f"/proc/{os.getpid()}/fd/0"
+    is_empty = not os.path.exists(path) or os.path.samefile(path, os.devnull)
+    return None if is_empty else path
+
+
 def visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in chosen.split(",") if gpu and gpu != "-1"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from qnd_api import install_packages, names, supervision, variables
+from qnd_api import debugger, install_packages, names, supervision, variables
 from qnd_api.errors import Error
 from qnd_api.fork_server import ForkServer
 from qnd_api.job import TFQndJob
@@ -47,6 +47,9 @@ class LocalResources:
     packages: Path | None
     # Where the leader finds the number of workers.
     size_file: Path
+    # For `breakpoint()`.
+    terminal: str | None
+    marks: Path
     secret: str = dataclasses.field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
 
@@ -73,6 +76,11 @@ def program_of(job: TFQndJob, task: TaskId, here: LocalResources, *, result_file
 
     env = _inherited() | {"CUDA_VISIBLE_DEVICES": ",".join(here.gpus[task])} | own
     env[variables.SECRET] = here.secret
+    env.setdefault("PYTHONBREAKPOINT", debugger.HOOK)
+    env[variables.RUN_FOLDER] = str(here.marks)
+    env.pop(variables.TERMINAL, None)
+    if here.terminal:
+        env[variables.TERMINAL] = here.terminal
     if job.spec.resizes_in_place:
         env[variables.SIZE_FILE] = str(here.size_file)
     if uses_trainer(job.spec, container):

@@ -30,6 +30,7 @@ class LocalRun:
 
     def __init__(self, record: Record, screen: MergedLog | None, prefix: str) -> None:
         self._record, self._log = record, RunLog(record, screen, prefix)
+        self._has_terminal = bool(screen and not prefix)
         job = self._job = record.job.model_copy(deep=True)
         job.spec.suspend = False
         # A process cannot be left for later as a pod can.
@@ -64,6 +65,8 @@ class LocalRun:
                 folders=_with_stored_data(job, settings.data, scratch),
                 gpus=machine.share_gpus(job.spec, gpus),
                 size_file=scratch / "size.json",
+                terminal=machine.terminal() if self._has_terminal else None,
+                marks=scratch,
                 packages=_install(job.spec, scratch / "packages", settings.workdir),
             )
             for warning in _warnings(job, here, len(gpus)):

@@ -49,7 +49,9 @@ class HelperPod:
 
 
 @contextlib.contextmanager
-def helper_pod(api: Api, mount: Mount | None, *, image: str | None) -> Iterator[HelperPod]:
+def helper_pod(
+    api: Api, mount: Mount | None, *, image: str | None, patience: float = START_SECONDS
+) -> Iterator[HelperPod]:
     remove_ended(api)
     helper = HelperPod(api, f"qnd-files-{secrets.token_hex(4)}")
     default_image, pull_secrets = _trainer_image(api)
@@ -64,7 +66,8 @@ def helper_pod(api: Api, mount: Mount | None, *, image: str | None) -> Iterator[
     done = threading.Event()
     with pod_cleanup.standing_by(api.login | {"namespace": api.namespace}, helper.name):
         try:
-            _wait_to_run(api, _create(api, pod), mount.claim["metadata"]["name"] if mount else None)
+            claim = mount.claim["metadata"]["name"] if mount else None
+            _wait_to_run(api, _create(api, pod), claim, patience)
             threading.Thread(target=_keep_alive, args=(api, helper, done), daemon=True).start()
             yield helper
         finally:
@@ -119,7 +122,7 @@ def _trainer_image(api: Api) -> tuple[str, list[str]]:
     return _FALLBACK_IMAGE, []
 
 
-def _wait_to_run(api: Api, pod: Json, claim: str | None) -> None:
+def _wait_to_run(api: Api, pod: Json, claim: str | None, patience: float) -> None:
     started, said = time.monotonic(), None
     while True:
         found = api.get(PODS, pod["metadata"]["name"])
@@ -136,9 +139,9 @@ def _wait_to_run(api: Api, pod: Json, claim: str | None) -> None:
         waited = time.monotonic() - started
         if waited > _NOTICE_SECONDS and (why := _last_warning(api, pod)) and why != said:
             console.warn(f"the helper pod is waiting: {(said := why)}")
-        if waited > START_SECONDS:
+        if waited > patience:
             raise TimedOutError(
-                f"the helper pod did not start in {START_SECONDS} s:"
+                f"the helper pod did not start in {patience:g} s:"
                 f" see `kubectl {f'describe pvc {claim}' if claim else 'events'}`"
             )
         time.sleep(0.3 if waited < _NOTICE_SECONDS else 2)

@@ -13,18 +13,23 @@ from qnd_api.spec import JobSpec
 from qnd_client import store_credentials
 from qnd_client.cluster.api import Api
 from qnd_client.transfer.download import output_mount
-from qnd_client.transfer.helper_pods import HelperPod, helper_pod
+from qnd_client.transfer.helper_pods import START_SECONDS, HelperPod, helper_pod
 from qnd_client.transfer.remote_shell import Exec
 
 
 @contextlib.contextmanager
-def of_job(api: Api, name: str, job: Json | None) -> Iterator[ReadableFolder]:
+def of_job(
+    api: Api, name: str, job: Json | None, *, patience: float = START_SECONDS
+) -> Iterator[ReadableFolder]:
     """Of a job that is gone, the usual claim. A claim takes a helper pod, and so some seconds."""
     if job and stores.is_url(url := job["spec"]["output"].get("url")):
         spec = JobSpec.model_validate(job["spec"])
         yield StoreFolder(store_credentials.client_for(api, spec), url)
         return
-    with helper_pod(api, output_mount(api, name, job), image=None) as pod, pod.start("sh") as shell:
+    with (
+        helper_pod(api, output_mount(api, name, job), image=None, patience=patience) as pod,
+        pod.start("sh") as shell,
+    ):
         yield ClaimFolder(pod, shell)
 
 

@@ -7,22 +7,17 @@ import asyncio
 import functools
 import hmac
 import os
-import secrets
 import socket
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from qnd.process import network
 from qnd.process.errors import UsageError
-from qnd_api import variables
+from qnd_api import handshake, variables
+from qnd_api.handshake import PATIENCE_SECONDS as PATIENCE_SECONDS
+from qnd_api.handshake import StrangerError as StrangerError
 
-# For a peer whose Python is busy. A stranger holds a connection no longer.
-PATIENCE_SECONDS = 10.0
-SIGNATURE_BYTES = _BYTES = 32
-
-
-class StrangerError(ConnectionError):
-    """The other end does not have the secret."""
+SIGNATURE_BYTES = 32
 
 
 @functools.cache
@@ -40,42 +35,25 @@ def require_secret(hosts: Iterable[str]) -> None:
         )
 
 
-def _digest(message: bytes) -> bytes:
-    key = f"{_secret()}/{os.environ.get(variables.ATTEMPT_ID, '')}".encode(errors="replace")
-    return hmac.digest(key, message, "sha256")
-
-
 def signature(datagram: bytes) -> bytes:
     """It starts with another letter than either end's proof, and so can stand for neither."""
-    return _digest(b"d" + datagram)
+    return hmac.digest(_key().encode(errors="replace"), b"d" + datagram, "sha256")
 
 
-def _handshake(is_caller: bool) -> Generator[tuple[bytes, int], bytes, None]:
-    """Yields what to send and how much to read. Whoever was called shows nothing to a stranger."""
-    own = secrets.token_bytes(_BYTES)
-    theirs = yield own, _BYTES
-    challenge = own + theirs if is_caller else theirs + own
-    callers, answerers = (_digest(end + challenge) for end in (b"c", b"a"))
-    shown = yield callers if is_caller else b"", _BYTES
-    if not hmac.compare_digest(shown, answerers if is_caller else callers):
-        raise StrangerError
-    yield b"" if is_caller else answerers, 0
+def _key() -> str:
+    return f"{_secret()}/{os.environ.get(variables.ATTEMPT_ID, '')}"
 
 
 def prove(sock: socket.socket, *, is_caller: bool) -> None:
     """Within the socket's timeout."""
-    steps = _handshake(is_caller)
-    with suppress(StopIteration):
-        message, count = next(steps)
-        while True:
-            sock.sendall(message)
-            message, count = steps.send(network.receive(sock, count))
+    receive = functools.partial(network.receive, sock)
+    handshake.prove(_key(), sock.sendall, receive, is_caller=is_caller)
 
 
 async def prove_on_stream(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, is_caller: bool
 ) -> None:
-    steps = _handshake(is_caller)
+    steps = handshake.steps(_key(), is_caller=is_caller)
     async with asyncio.timeout(PATIENCE_SECONDS):
         with suppress(StopIteration):
             message, count = next(steps)

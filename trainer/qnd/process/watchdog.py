@@ -9,9 +9,10 @@ from typing import NoReturn
 
 from qnd.process import exits, logs
 from qnd.process.errors import StalledError
+from qnd_api import run_marks
 
 _last_beat = (0.0, "")
-_excuses: list[Callable[[], bool]] = []
+_excuses: list[Callable[[], bool]] = [lambda: run_marks.is_marked(run_marks.DEBUGGED)]
 
 
 def beat(doing: str, extra_seconds: float = 0) -> None:
