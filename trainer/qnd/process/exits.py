@@ -15,9 +15,9 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from qnd.process import frameworks, logs, notebook, signals
-from qnd.process.errors import QndError
+from qnd.process.errors import PeerLostError, QndError
 from qnd.process.usage import meter
-from qnd_api import variables
+from qnd_api import run_marks, variables
 from qnd_api.result import Result
 
 # Each restart imports TensorFlow again, and a sixth of that is collections that free nothing.
@@ -39,6 +39,9 @@ def has_resumed() -> bool:
 
 def fail(error: QndError) -> NoReturn:
     line = f"qnd: error: {error}"
+    follows = os.environ.get(variables.IS_LEADER) == "0"
+    if isinstance(error, PeerLostError) and follows and run_marks.is_marked(run_marks.STOPPING):
+        line = "qnd: stopped with the leader"
     if notebook.is_notebook() and threading.current_thread() is threading.main_thread():
         notebook.fail_cell(error, line)
     logs.fatal(line)
