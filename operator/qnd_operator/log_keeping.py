@@ -26,6 +26,7 @@ def kept(container: Json, job: TFQndJob, task: TaskId, disks: volumes.Disks, lea
     if has_one_mount and len(spec.training_tasks) > 1 and task in spec.training_tasks:
         end, host = ("listens", "") if task == spec.leader else ("leader", leader)
         settings[end] = host, names.LOG_PORT
+        settings["others"] = len(spec.training_tasks) - 1
     env = [
         {"name": variables.LOGS, "value": escape(json.dumps(settings))},
         {"name": variables.POD_UID, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},

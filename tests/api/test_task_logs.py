@@ -189,17 +189,28 @@ def test_a_worker_reaches_the_output_through_each_leader_and_a_stranger_does_not
             "sh", "-c", "echo stranger; sleep 600", task="worker-1", secret="other", **far
         )
         assert (worker.stdout.readline(), stranger.stdout.readline()) == ("up\n", "stranger\n")
-        first = start("sleep", "600", listens=address)
+        first = start("sleep", "600", listens=address, others=1)
         wait_until(lambda: kept(tmp_path), "the worker's line")
         os.killpg(first.pid, signal.SIGKILL)
         first.wait()
         worker.send_signal(signal.SIGUSR1)
-        start("sleep", "600", listens=address)
+        start("sleep", "600", listens=address, others=1)
         wait_until(lambda: "again" in kept(tmp_path), "the next leader")
         worker.terminate()
 
         assert worker.wait() == 143
     wait_until(lambda: kept(tmp_path) == ["up", "again", "stopped"], "the last line")
+
+
+def test_a_leader_that_ends_at_once_waits_for_a_worker_to_find_it(start, tmp_path):
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        leader = start("echo", "first", listens=holder.getsockname(), others=1)
+        assert leader.stdout.readline() == "first\n"
+        start("echo", "second", task="worker-0", output="unmounted", leader=holder.getsockname())
+        leader.wait()
+    assert kept(tmp_path) == ["first", "second"]
 
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)

@@ -81,11 +81,9 @@ def test_a_worker_without_the_claim_leaves_its_last_lines_however_it_ends(namesp
     user("delete", "job")
 
     assert pods_in(meanwhile, "worker-0") == [True, False]
-    for log in (early.output, late.output, without_pods):
-        assert (pods_in(log, "worker-0"), pods_in(log, "master-0")) == (
-            [True] * 3,
-            [False, False, True],
-        )
+    for name, log in {"early": early.output, "late": late.output, "kept": without_pods}.items():
+        assert pods_in(log, "worker-0") == [True] * 3, f"{name}: {re.findall('.*its last', log)}"
+        assert pods_in(log, "master-0") == [False, False, True], name
     assert user("logs", "job").stdout == without_pods
     assert user("logs", "job", "--role=worker", "--tail=1").stdout.endswith(" is its last\n")
 

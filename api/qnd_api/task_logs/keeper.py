@@ -17,7 +17,7 @@ from contextlib import suppress
 from qnd_api import exit_codes, stores, variables
 from qnd_api.folders import DiskFolder, StoreFolder
 from qnd_api.line_buffer import LineBuffer
-from qnd_api.task_logs.relay import RelayClient, RelayServer
+from qnd_api.task_logs.relay import FINDING_SECONDS, RelayClient, RelayServer
 from qnd_api.task_logs.segments import Stream
 from qnd_api.task_logs.writing import STORE_PAUSE_SECONDS, LogDestination, LogShipper, StreamWriter
 
@@ -59,8 +59,11 @@ def main(command: Sequence[str]) -> int:
 
     code = _copy_until_exit(child.pid, pipe, woken, writer.write)
     if server:
-        server.linger(_LINGER_SECONDS)
-    shipper.close(_LINGER_SECONDS if relay and relay.has_connected else _CLOSE_SECONDS)
+        server.linger(_LINGER_SECONDS, settings["others"])
+    if relay:
+        shipper.close(_LINGER_SECONDS if relay.has_connected else FINDING_SECONDS)
+    else:
+        shipper.close(_CLOSE_SECONDS)
     # A failed task's last line must stay its last, and a leader may well end before the others.
     if troubles and not (code or relay):
         print(f"qnd: warning: {troubles[0]}", flush=True)

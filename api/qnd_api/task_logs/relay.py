@@ -16,6 +16,8 @@ from qnd_api.task_logs.writing import LogShipper, NotUpYetError
 _HEADER = struct.Struct("!HI")
 _TAKEN = b"."
 _CONNECT_SECONDS = 2
+# A cluster's DNS remembers for 5 s that the leader had no address, or another.
+FINDING_SECONDS = 8.0
 
 
 class RelayClient:
@@ -63,10 +65,14 @@ class RelayServer:
     def __init__(self, listener: socket.socket, key: str, shipper: LogShipper) -> None:
         self._listener, self._key, self._shipper = listener, key, shipper
         self._callers: set[socket.socket] = set()
+        self._heard: set[str] = set()
+        self._findable_at = time.monotonic() + FINDING_SECONDS
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def linger(self, seconds: float) -> None:
-        """For the last lines of tasks that end with the leader."""
+    def linger(self, seconds: float, others: int) -> None:
+        """For the last lines of tasks that end with the leader, or that have yet to find it."""
+        while len(self._heard) < others and time.monotonic() < self._findable_at:
+            time.sleep(0.02)
         deadline = time.monotonic() + seconds
         while self._callers and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -100,4 +106,5 @@ class RelayServer:
                 return
             content += stream.read(length)
             self._shipper.put(segment, content)
+            self._heard.add(segment.stream.task)
             sock.sendall(_TAKEN)
