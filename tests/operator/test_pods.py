@@ -220,7 +220,7 @@ def test_the_cache_leaves_half_of_a_pods_disk():
         (Role.EVALUATOR, {}, set()),
         (Role.PS, {"shared": True}, set()),
         (Role.PS, {"output": {"url": "s3://a/b"}}, set()),
-        (Role.PS, {"output": {"url": "gs://a/b"}}, None),
+        (Role.PS, {"output": {"url": "hdfs://a/b"}}, None),
         (Role.PS, {"image": "own"}, None),
         (Role.PS, {"image": "own", "command": ["python3", "a.py"]}, {"leader"}),
         (Role.PS, {"image": "own", "injectRuntime": True}, {"leader"}),

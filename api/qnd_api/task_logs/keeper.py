@@ -52,7 +52,11 @@ def main(command: Sequence[str]) -> int:
     output, troubles = settings["output"], list[str]()
     relay = RelayClient(tuple(settings["leader"]), key) if "leader" in settings else None
     pause = STORE_PAUSE_SECONDS * stores.is_url(output)
-    shipper = LogShipper(relay or _folder(output), pause=pause, warn=troubles.append)
+    try:
+        shipper = LogShipper(relay or _folder(output), pause=pause, warn=troubles.append)
+    except ImportError as error:  # The image's own packages may not suit the store's client.
+        print(f"qnd: warning: this log is not kept in the output: {error}", flush=True)
+        return _copy_until_exit(child.pid, pipe, woken, lambda _: None)
     server = _listen(tuple(settings["listens"]), key, shipper) if "listens" in settings else None
     stream = Stream.begin(settings["task"], settings["attempt"], uid)
     writer = StreamWriter(shipper, stream, tasks=settings["tasks"])
