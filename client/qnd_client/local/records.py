@@ -1,7 +1,7 @@
 """What the API server is to a job on a cluster: `.qnd-job/` in a local job's output.
 
-It holds the TFQndJob with its status. Whoever drives the job holds a lock there, which the kernel
-takes back if that process is killed. A list in the user's state folder says where the records are.
+It holds the TFQndJob with its status. Whoever drives the job holds a lock there.
+A list in the user's state folder says where the records are.
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -25,10 +24,8 @@ from qnd_api.job import TFQndJob
 from qnd_api.model import Json, Model
 from qnd_api.status import JobStatus, Phase
 from qnd_client import console
+from qnd_client.local import locks
 from qnd_client.submission.job_builder import manifest_of
-
-if sys.platform != "win32":
-    import fcntl
 
 INTERRUPTED = "Interrupted"
 _FILE, _LOCK, _STOP = "job.json", "lock", "stop"
@@ -64,7 +61,7 @@ class Record:
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         try:
-            with _looking(folder / _LOCK) as is_driven:
+            with locks.looking(folder / _LOCK) as is_driven:
                 stored = json.loads((folder / _FILE).read_bytes())
             job = TFQndJob.model_validate(stored["job"])
             record = cls(folder, job, LocalSettings.model_validate(stored))
@@ -115,7 +112,7 @@ class Record:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             lock = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
             deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(lock, fcntl.LOCK_EX):
+            while not locks.take(lock, waits=False):
                 if time.monotonic() > deadline:
                     os.close(lock)
                     return False
@@ -131,8 +128,7 @@ class Record:
     def release(self) -> None:
         if (lock := self.lock) is not None:
             self.lock = None
-            # Closing is not enough while a process that the caller has forked lives on.
-            fcntl.flock(lock, fcntl.LOCK_UN)
+            locks.release(lock)
             os.close(lock)
 
     def save(self) -> None:
@@ -195,7 +191,7 @@ def folder_for(output: str) -> Path:
 
 
 def is_driven(folder: Path) -> bool:
-    with contextlib.suppress(OSError), _looking(folder / _LOCK) as found:
+    with contextlib.suppress(OSError), locks.looking(folder / _LOCK) as found:
         return found
     return False
 
@@ -234,8 +230,8 @@ def taking_turns(record: Record) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # NFS locks only files.
             stack.callback(os.close, lock := os.open(record.folder.parent.parent, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            locks.take(lock, waits=True)
+            stack.callback(locks.release, lock)
         yield
 
 
@@ -260,24 +256,3 @@ def _entry_of(folder: Path) -> Path:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def _looking(lock: Path) -> Iterator[bool]:
-    """Whether the job has a driver. If not, it gets none meanwhile."""
-    if sys.platform == "win32" or not lock.exists():
-        yield False
-        return
-    with lock.open("rb") as file:
-        try:
-            yield not _try_lock(file.fileno(), fcntl.LOCK_SH)
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
