@@ -67,7 +67,7 @@ class Workspace:
 
     def with_users_paths(self, text: str) -> str:
         """The overlay's paths, as they would be under plain `python`."""
-        return text.replace(self.root.removesuffix(self._origin) + os.sep, os.sep)
+        return text.replace(f"{self.root.removesuffix(self._origin)}/", "/")
 
     def path_of(self, path: str) -> str:
         """Where the overlay has a path of the original working directory. Others are unchanged."""
