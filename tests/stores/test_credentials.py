@@ -52,6 +52,7 @@ def test_aws_profiles_and_shared_files(store, read_with, tmp_path):
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws/credentials").write_text(
         f"[default]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
+        f"[half]\naws_secret_access_key = {SECRET_KEY}\n"
         f"[wrong]\naws_access_key_id = other\naws_secret_access_key = {SECRET_KEY}\n"
     )
     (tmp_path / ".aws/config").write_text(
@@ -69,6 +70,7 @@ def test_aws_profiles_and_shared_files(store, read_with, tmp_path):
         assert read_with(**files, AWS_PROFILE=profile, PATH=path) == b"text", profile
     assert read_with(**home, AWS_PROFILE="wrong") == b"text"  # As in `aws`, variables win.
     assert "does not know the access key" in read_with(**files, AWS_PROFILE="wrong")
+    assert "keys are incomplete" in read_with(**files, AWS_PROFILE="half")
     assert "no AWS profile none" in read_with(**files, AWS_PROFILE="none")
     assert "`false` fails" in read_with(**files, AWS_PROFILE="failing")
     assert "the aws command" in read_with(**files, AWS_PROFILE="role", PATH="")

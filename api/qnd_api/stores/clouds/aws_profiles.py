@@ -15,6 +15,7 @@ from qnd_api.stores.errors import StoreError
 VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
 # Only AWS's own command can turn these into keys. They win over plain keys beside them.
 _SIGN_INS = {"role_arn", "sso_session", "sso_start_url", "login_session"}
+_PLAIN_KEYS = {"aws_access_key_id", "aws_secret_access_key"}
 # A sign-in tool may replace the keys in their file.
 _READ_AGAIN = timedelta(minutes=2)
 
@@ -39,7 +40,7 @@ class Profile:
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.settings.keys() & {*_SIGN_INS, "aws_access_key_id", "credential_process"})
+        return bool(self.settings.keys() & {*_SIGN_INS, *_PLAIN_KEYS, "credential_process"})
 
     def keys(self) -> dict[str, Any]:
         """As the library takes them."""
@@ -63,9 +64,9 @@ class Profile:
                     "a role or a single sign-on needs version 2 of the aws command"
                 )
             command = ["aws", "configure", "export-credentials", f"--profile={self.name}"]
-        elif "aws_access_key_id" in settings:
+        elif settings.keys() & _PLAIN_KEYS:
             return {
-                "AccessKeyId": settings["aws_access_key_id"],
+                "AccessKeyId": settings.get("aws_access_key_id"),
                 "SecretAccessKey": settings.get("aws_secret_access_key"),
                 "SessionToken": settings.get("aws_session_token"),
             }
