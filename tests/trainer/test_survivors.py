@@ -7,11 +7,13 @@ import re
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from cluster import wait_until
 from command import QND
 from training import draws_a_dense_layer, evaluation_lines, progress_lines, weights
 
@@ -21,11 +23,11 @@ SUPPORT = str(Path(__file__).parents[1] / "support")
 
 @pytest.fixture
 def run(tmp_path):
-    def ran(script, options, arguments, faults, name="output", **env):
-        (struck := tmp_path / f"{name}-struck").mkdir()
+    def ran(script, options, arguments, faults, returning=(), **env):
+        (struck := tmp_path / "struck").mkdir()
         env |= {"PYTHONPATH": SUPPORT, "FAULTS": " ".join(faults), "STRUCK": str(struck)}
-        words = [*options, f"--output-dir={tmp_path / name}", "--", *arguments]
-        with (path := tmp_path / f"{name}.log").open("w") as file:
+        words = [*options, f"--output-dir={tmp_path / 'output'}", "--", *arguments]
+        with (path := tmp_path / "output.log").open("w") as file:
             command = [QND, "run", PROGRAMS / script, *words]
             done = subprocess.run(
                 command, cwd=tmp_path, env=os.environ | env, stdout=file, stderr=file
@@ -33,7 +35,7 @@ def run(tmp_path):
         log = path.read_text()
         assert (done.returncode, len(os.listdir(struck))) == (0, len(faults)), log
         # Only a task that was struck has started again.
-        struck_tasks = [each.partition(":")[0] for each in faults]
+        struck_tasks = [*returning, *(each.partition(":")[0] for each in faults)]
         for task, starts in count_starts(log).items():
             assert starts <= 1 + struck_tasks.count(task), log
         assert "round=2" not in log, log
@@ -201,3 +203,24 @@ def test_from_keras_ends_as_plain_keras_whoever_is_there(
     model.load_weights(tmp_path / "output/model.keras")
     for ours, theirs in zip(model.weights, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5, err_msg=ours.path)
+
+
+@pytest.mark.parametrize("fewest", [None, 1])
+@pytest.mark.thorough
+def test_from_keras_trains_on_each_row_once_an_epoch_as_it_is_scaled(run, tmp_path, fewest):
+    log = tmp_path / "output.log"
+
+    def scale():
+        for said, workers in {"loss=": 1, "worker-1 has left: 2 of 2 tasks train on": 2}.items():
+            wait_until(lambda x=said: log.exists() and x in log.read_text(), said, timeout=300)
+            size = Path(re.findall(r"master-0 .* its size is in (.*)", log.read_text())[0])
+            size.write_text(json.dumps({"workers": workers, "min_workers": fewest}))
+
+    options = ["--workers=2", *[f"--min-workers={fewest}"] * bool(fewest)]
+    flags = ["--batch_size=8", "--num_epochs=300"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(scale)
+        run("surviving_from_keras.py", options, flags, [], ["worker-1"])
+
+    assert "worker-1 has joined: 3 of 3 tasks train on" in log.read_text()
+    assert set(weights(tmp_path / "output")["counting/seen"]) == {300}

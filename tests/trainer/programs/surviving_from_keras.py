@@ -1,5 +1,7 @@
 """All-reduce by `from_keras`, on rows that count themselves. See `faults_at`."""
 
+import os
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -38,4 +40,5 @@ def rows():
 
 
 if __name__ == "__main__":
+    logs.say(f"its size is in {os.environ.get('QND_SIZE_FILE')}")
     qnd.def_run(prepare_filename_queues=False)(qnd.from_keras(build), rows)
