@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from qnd_api import assignments, quantities
+from qnd_api import assignments, names, quantities
 from qnd_api.containers import EnvFrom, EnvVar, ObjectName, PodTemplate, Resources
 from qnd_api.fit import runs_fit
 from qnd_api.model import CheckedModel, Model, Rule
+from qnd_api.supervision import is_python
 from qnd_api.tasks import Role, TaskId
 
 # One environment string may not pass 128 KiB, and TF_CONFIG lists every task.
@@ -413,10 +414,17 @@ class JobSpec(CheckedModel):
     def restarts_in_place(self) -> bool:
         is_chosen = self.run_policy.restart_in_place
         if is_chosen is None:
-            is_chosen = bool(self.command) and runs_fit(
-                {"command": self.command, "args": self.args}
-            )
+            program = {"command": self.command or (), "args": self.args}
+            is_chosen = self._knows_its_python and runs_fit(program)
         return is_chosen or self.worker.min_replicas is not None
+
+    @property
+    def _knows_its_python(self) -> bool:
+        """A supervisor needs the one with qnd, and a shell in a user's image may choose any."""
+        templates = [self.template, *(self.role(role).template for role in Role)]
+        containers = (c for t in templates if t and t.spec for c in t.spec.containers or ())
+        has_image = self.image or any(c.image for c in containers if c.name == names.CONTAINER)
+        return bool(self.command and (is_python(self.command[0]) or not has_image))
 
     @property
     def resizes_in_place(self) -> bool:

@@ -142,6 +142,19 @@ def test_it_is_the_default_for_fit_and_a_choice_survives_every_form(command, cho
         assert type(spec).model_validate(form).restarts_in_place == is_on
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"image": "mine"},
+        {"template": {"spec": {"containers": [{"name": "trainer", "image": "a"}]}}},
+    ],
+)
+def test_in_a_users_image_it_is_the_default_only_if_the_command_names_the_python(own):
+    commands = [FIT, ["sh", "-c", ". venv/bin/activate && python -m qnd.fit train.py"]]
+
+    assert [make_job(command=x, **own).spec.restarts_in_place for x in commands] == [True, False]
+
+
 def test_the_api_server_fills_in_no_choice():
     (version,) = crd.definition()["spec"]["versions"]
     spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]
