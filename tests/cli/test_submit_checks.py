@@ -150,6 +150,7 @@ WHOLE = ["-r", "requirements.txt"]
     [
         ("tqdm", {}, WHOLE),
         ("tqdm\r\n".encode("utf-16"), {}, WHOLE),
+        ("# ours\rtqdm\r", {}, WHOLE),
         ("# none yet\n", {}, None),
         ("tensorflow==2.15\nKeras==2.15", {}, None),
         ("tensorflow-datasets", {}, WHOLE),
@@ -286,6 +287,8 @@ def test_the_list_of_the_images_modules_is_true():
         ("load('HERE')", {"image": "own"}, "unless the image does"),
         ("load('HERE/rows.csv')", {"data": ["rows:HERE"]}, None),
         ("add_argument('--rows', default='HERE')", {"args": ["--rows", "/data"]}, None),
+        ("ROWS = 'HERE'\nload(ROWS)", {"set": ["ROWS=/data"]}, None),
+        ("ROWS = 'a'\nload(ROWS)", {"set": ["ROWS=HERE"]}, "the value of ROWS names HERE"),
         ("os.environ.get('ROWS', 'HERE')", {"env": ["ROWS=/data"]}, None),
         ("'''HERE'''\nurl + 'HERE', f'{url}HERE'", {}, None),
         ("'/', '/tmp', '/tmp/*', '/dev/null', '/api/v1', '/output/a', '~/.keras', '/%d'", {}, None),

@@ -9,6 +9,7 @@ import urllib.request
 import numpy as np
 import pytest
 
+from fitting import start_fit, succeed
 from qnd.serving import batches
 from training import Tasks
 
@@ -131,3 +132,63 @@ def test_bad_gzip_is_a_bad_request(servers):
     assert server.post(b"plain text", **packed).startswith("400 the body is not gzip")
     assert server.post(gzip.compress(b'{"instances": [[2]]}'), **packed)[0]["y"] == 2
     assert "Traceback" not in server.task.log
+
+
+SAVED = """
+import json, sys, keras, numpy as np
+from keras.layers import Dense
+
+@keras.saving.register_keras_serializable()
+class Own(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.dense = Dense(2)
+
+    def call(self, x):
+        return self.dense(x["a"]) + x["b"]
+
+def joined(inputs):
+    return keras.Model(inputs, Dense(2)(keras.layers.concatenate(keras.tree.flatten(inputs))))
+
+def loss(wanted, given):  # Serving must not need it.
+    return keras.ops.square(wanted - given)
+
+if __name__ == "__main__":
+    a, b = np.array([[1, 2, 3], [4, 5, 6]], "f"), np.array([[7], [8]], "f")
+    inputs = keras.Input([3], name="a"), keras.Input([1], name="b")
+    model, x = {
+        "sequential": lambda: (keras.Sequential([Dense(2)]), a),
+        "list": lambda: (joined(list(inputs)), [a, b]),
+        "dict": lambda: (joined(dict(zip("ab", inputs))), {"a": a, "b": b}),
+        "subclass": lambda: (Own(), {"a": a, "b": b}),
+    }[sys.argv[1]]()
+    model.compile(keras.optimizers.SGD(1e-3), loss)
+    model.fit(x, np.ones([2, 2]), verbose=0)
+    model.save("mine.keras")
+    json.dump(model.predict(x, verbose=0).tolist(), open("predictions.json", "w"))
+"""
+SERVE = """
+import sys, qnd, saved
+qnd.def_serve()(sys.argv.pop(1) or qnd.from_keras(lambda: saved.Own()))
+"""
+
+
+@pytest.mark.parametrize("kind", ["sequential", "list", "dict", "subclass"])
+@pytest.mark.thorough(after=1)
+def test_a_fit_jobs_model_is_served_by_its_name(tasks, tmp_path, kind):
+    (tmp_path / "saved.py").write_text(SAVED)
+    (tmp_path / "serve.py").write_text(SERVE)
+    succeed(start_fit(tasks, tmp_path / "saved.py", kind, output=(output := tmp_path / "output")))
+
+    def serve(name):
+        words = name, f"--model_dir={output}", "--port=0"
+        return tasks.start(name or "unnamed", *words, script=tmp_path / "serve.py")
+
+    served, unnamed = serve("mine.keras"), serve("")
+    rows = [{"a": [1, 2, 3], "b": [7]}, {"a": [4, 5, 6], "b": [8]}]
+    answers = Server(served).post([row["a"] for row in rows] if kind == "sequential" else rows)
+
+    expected = json.loads((output / "files/predictions.json").read_text())
+    np.testing.assert_allclose(answers, expected, rtol=1e-5, atol=1e-6)
+    assert unnamed.wait() == 1
+    assert 'such as "mine.keras"' in unnamed.result.error, unnamed.log

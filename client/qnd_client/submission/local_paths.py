@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from qnd_api import names
+from qnd_api import assignments, names
 from qnd_api.launch import expand, leader_container
 from qnd_api.spec import JobSpec
 
@@ -28,7 +28,10 @@ def find(
     variables = {each["name"]: each.get("value", "") for each in container.get("env", ())}
     # A default is of no account where the job gives that flag, constant or variable a value.
     given = {word.partition("=")[0].lstrip("-") for word in words if re.match(r"-|\w+=", word)}
+    assigned = assignments.parse_all(spec.set)
+    given |= {each.name for each in assigned}
     places = {
+        **{each.value: f"the value of {each.label}" for each in assigned},
         **{part: "an argument" for word in words for part in re.split("[=,]", word)},
         **{expand(value, {}): f"the variable {name}" for name, value in variables.items()},
     }

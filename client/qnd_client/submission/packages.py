@@ -117,7 +117,8 @@ def _of_project(project: Project) -> Packages:
 def _lines(folder: Path, path: Path, read: list[Path]) -> Iterator[tuple[Path, str]]:
     """As pip reads them, each with its file. It adds that, and all that it includes, to `read`."""
     read.append(path)
-    text = re.sub(r"\\\r?\n", "", re.sub(r"(^|\s)#.*", "", read_text(folder / path), flags=re.M))
+    bare = (re.sub(r"(^|\s)#.*", "", line) for line in read_text(folder / path).splitlines())
+    text = "\n".join(bare).replace("\\\n", "")
     for line in filter(None, map(str.strip, text.splitlines())):
         included = re.fullmatch(r"(?:-r|--requirement)[\s=]*(?!.*://)(.+)", line)
         if not included:
