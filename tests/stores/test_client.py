@@ -195,12 +195,12 @@ def test_a_slow_transfer_finishes(store, proxy, tmp_path, monkeypatch):
 
 def test_a_download_goes_on_where_its_connection_was_cut(store, proxy, tmp_path, monkeypatch):
     monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(connections, "_LEAST_TRIES", 1)
+    monkeypatch.setattr(connections, "_LEAST_TRIES", 2)
     store.put("a", content := random.Random(1).randbytes(PIECE_BYTES))
     client, listed = Client(environment=proxy.variables), store.client.walk(store.url)
     client.find(store.url)
-    # More cuts than the library mends by itself, each after half of what was asked for.
-    cuts = iter([Proxy.CUT_ANSWER] * 6)
+    # More cuts than the library mends in two tries, each after half of what was asked for.
+    cuts = iter([Proxy.CUT_ANSWER] * 9)
     proxy.fault = lambda *_: next(cuts, None)
 
     client.download(listed, tmp_path / "a")

@@ -1,5 +1,6 @@
 """Objects and folders in any cloud's store."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,6 +87,7 @@ class Client(Connections):
         """Up to PIECE_BYTES, of that very version."""
         end = min(whole.size, start + PIECE_BYTES)
         chunks: list[memoryview] = []
+        tries = itertools.count()
 
         def receive(store: Bucket, key: str, at: int) -> bool:
             is_all = (at, end) == (0, whole.size)
@@ -97,26 +99,25 @@ class Client(Connections):
                 raise
             if whole.version and _bare_tag(whole.version) != _bare_tag(_version(result.meta)):
                 return False
-            for chunk in result.stream(_CHUNK_BYTES):
+            # Small chunks cost twice the CPU, so they wait for a first failure.
+            for chunk in result.stream(_CHUNK_BYTES) if next(tries) else [result.bytes()]:
                 chunks.append(memoryview(chunk))
             return True
 
-        def request(store: Bucket, key: str) -> bytes | None:
+        def request(store: Bucket, key: str) -> bool:
             # Stores cut a connection that is slow. What it has brought is kept, and is no failure.
-            while True:
-                at = start + sum(map(len, chunks))
+            while (at := start + sum(map(len, chunks))) < end or not chunks:
                 try:
-                    return (
-                        b"".join(chunks) if at >= end > start or receive(store, key, at) else None
-                    )
+                    return receive(store, key, at)
                 except exceptions.BaseError:
                     if at == start + sum(map(len, chunks)):
                         raise
+            return True
 
-        piece = self._unless_missing("read", whole.url, request)
-        if piece is None or len(piece) != end - start:
+        is_current = self._unless_missing("read", whole.url, request)
+        if not is_current or sum(map(len, chunks)) != end - start:
             raise GoneError(whole.url)
-        return memoryview(piece)
+        return chunks[0] if len(chunks) == 1 else memoryview(b"".join(chunks))
 
     def download(self, parts: Sequence[Object], path: Path) -> None:
         """Into one file, end to end."""
