@@ -38,6 +38,8 @@ def _written_claims(job: TFQndJob) -> list[str] | None:
     redirected = any(v.get("name") == variables.OUTPUT_DIR for v in trainer.get("env", ()))
     urls = [place for place in (job.spec.output.url or "", own_dir) if "://" in place]
     fences = uses_trainer(job.spec, trainer)
+    # An image of 0.2.0 has no fence on gs://, and is known by reporting no usage.
+    fences &= bool(job.status.usage) or not any(url.startswith("gs://") for url in urls)
     if not all(fences and stores.is_url(url) for url in urls) or "$" in own_dir or redirected:
         return None
     names = []

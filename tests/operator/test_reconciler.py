@@ -5,9 +5,11 @@ import pytest
 
 from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import CLAIMS, DEPLOYMENTS, JOBS, NETWORK_POLICIES, PODS, SERVICES
-from qnd_operator import placement, workqueue
+from qnd_api.status import JobStatus
+from qnd_operator import fencing, placement, workqueue
 from qnd_operator.controller import Controller
 from qnd_operator.settings import Settings
+from world import make_job
 
 WORKER = {"worker": {"replicas": 1}}
 BOARD = DEPLOYMENTS.path("lab", "job-tensorboard")
@@ -107,6 +109,13 @@ def test_a_reconcile_that_keeps_failing_shows_in_the_events(lab, monkeypatch):
     assert event["message"].endswith("etcd is full")
 
 
+def test_a_leader_on_googles_store_is_fenced_once_its_image_is_known_to_be():
+    job = make_job(output={"url": "gs://bucket/run"})
+    job.status = JobStatus.model_validate({"usage": {"master": {"cpu": 1}}})
+
+    assert asyncio.run(fencing.is_fenced(None, job))
+
+
 def volume(**source):
     return {"template": {"spec": {"volumes": [{"name": "v", **source}]}}}
 
@@ -123,7 +132,7 @@ def volume(**source):
         ({"output": {"url": "s3://bucket/run"}, "injectFlags": False}, False),
         ({"output": {"claimName": "folder"}}, False),
         ({"output": {"claimName": "disk-for-many"}}, False),
-        ({"output": {"url": "gs://bucket/run"}}, True),
+        ({"output": {"url": "gs://bucket/run"}}, False),
         ({"output": {"url": "az://bucket/run"}}, True),
         ({"output": {"url": "hdfs://host/run"}}, False),
         ({"args": ["--output_dir", "hdfs://host/run"]}, False),
