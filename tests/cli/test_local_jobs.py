@@ -137,6 +137,8 @@ def test_a_sweep_whose_driver_was_killed_goes_on_where_it_was():
 def test_a_job_is_scaled_and_one_that_cannot_run_has_failed():
     job = qnd_client.run("train.sh", args=["--rate=1"])
     wait_until(starts, "the job to begin")
+    with pytest.raises(qnd_client.Error, match=r"spec\.worker\.replicas: .*500"):
+        job.scale(workers=9999)
     job.scale(workers=1)
     wait_until(lambda: "begun" in job.logs(role="worker"), "the worker to begin")
     job.delete()

@@ -12,8 +12,8 @@ from qnd_api import exit_codes, fit, names, stores, variables
 from qnd_api.errors import Error
 from qnd_api.folders import ReadableFolder
 from qnd_api.launch import leader_container
+from qnd_api.merging import merge
 from qnd_api.model import Json
-from qnd_api.spec import JobSpec
 from qnd_api.status import JobStatus, Phase
 from qnd_api.stores import downloads
 from qnd_api.task_logs.reading import LogReader
@@ -23,6 +23,8 @@ from qnd_client.jobs.base import Job
 from qnd_client.jobs.scaling import scaled
 from qnd_client.local import launch, records, run_log
 from qnd_client.local.records import Record
+from qnd_client.manifests.documents import Document
+from qnd_client.manifests.jobs import parse_job
 from qnd_client.merged_log import MergedLog, by_task, has_role
 from qnd_client.submission import output_deletion
 from qnd_client.submission.job_builder import manifest_of
@@ -152,15 +154,9 @@ class LocalJob(Job):
 
     def scale(self, *, workers: int | None = None, ps: int | None = None) -> None:
         self._refuse_if_ended()
-        change = scaled(spec := manifest_of(self._record.job)["spec"], workers=workers, ps=ps)
-        try:
-            resized = JobSpec.model_validate(
-                spec | {r: spec.get(r, {}) | change[r] for r in change}
-            )
-        except ValueError as error:
-            raise Error(
-                f"cannot scale {self.name} so: {str(error).splitlines()[-2].strip()}"
-            ) from None
+        manifest = manifest_of(self._record.job)
+        change = {"spec": scaled(manifest["spec"], workers=workers, ps=ps)}
+        resized = parse_job(Document("the scaled job", merge(manifest, change), {})).spec
         was_driven = self._record.is_driven
         stop([self])
         self._refuse_if_ended()

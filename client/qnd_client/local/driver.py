@@ -75,7 +75,7 @@ class Driver:
             passed_on += len(news)
             for record in [each for each in self._waiting if self._signals or each.must_stop]:
                 self._waiting.remove(record)
-                _lay_down(record, Phase.SUSPENDED, "Suspended", "it was stopped before its turn")
+                _lay_down(record, Phase.SUSPENDED, "Suspended", "")
             for record, run in list(self._running.items()):
                 for number in news:
                     run.interrupt(number)

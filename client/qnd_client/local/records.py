@@ -74,8 +74,11 @@ class Record:
                 f"{folder / _FILE} is damaged, or a later qnd's: delete it, and run the job again"
             ) from None
         record.is_driven = is_driven
-        if not (is_driven or job.status.ended or job.status.phase == Phase.SUSPENDED):
-            message = f"what ran it has gone: go on with `qnd resume {record.name}`"
+        advice = f"go on with `qnd resume {record.name}`"
+        if job.status.phase == Phase.SUSPENDED:
+            job.status.message = advice
+        elif not (is_driven or job.status.ended):
+            message = f"what ran it has gone: {advice}"
             job.status = at_rest(job.status, Phase.SUSPENDED, INTERRUPTED, message)
         return record
 
