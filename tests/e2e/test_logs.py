@@ -104,4 +104,7 @@ def test_logs_in_a_store_outlive_the_job(namespace, store, tmp_path, monkeypatch
     job.delete()
 
     assert (pods_in(log, "master-0"), pods_in(log, "worker-0")) == ([True] * 2, [False] * 2)
+    # The job's own Secret is no longer known.
+    for name, value in store.variables.items():
+        monkeypatch.setenv(name, value)
     assert qnd_client.logs(f"{store.url}/run") == log
