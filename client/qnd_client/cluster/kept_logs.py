@@ -7,7 +7,6 @@ from typing import NamedTuple
 from qnd_api.errors import Error
 from qnd_api.job import TFQndJob
 from qnd_api.model import Json
-from qnd_api.planner.blame import OUT_OF_MEMORY
 from qnd_api.status import Phase
 from qnd_api.task_logs.in_pods import keeps_logs
 from qnd_api.task_logs.reading import KeptLine, LogReader
@@ -78,7 +77,7 @@ def read(api: Api, body: Json, wanted: Callable[[Stream], bool]) -> Kept:
 def _add_last_words(job: TFQndJob, kept: Kept) -> None:
     """A kernel that kills all of a container's processes leaves no time for a last upload."""
     failure = job.status.last_failure
-    if not (failure and failure.reason == OUT_OF_MEMORY and failure.log_tail):
+    if not (failure and failure.reason == "OOMKilled" and failure.log_tail):
         return
     # Its time is in whole seconds.
     end = failure.time + timedelta(seconds=1)
