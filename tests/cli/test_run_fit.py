@@ -41,7 +41,10 @@ def size(x):
     return x if x > 0 else -x
 
 size(tf.constant(1))
-print("made", len(list(pathlib.Path(os.environ["TMPDIR"]).rglob("__autograph*.py"))), flush=True)
+# The script's overlay is there too, with links to what others have left in /tmp.
+found = pathlib.Path(os.environ["TMPDIR"]).rglob("__autograph*.py")
+own = [path.resolve().is_relative_to(os.environ["TMPDIR"]) for path in found]
+print("made", sum(own), flush=True)
 os._exit(0)
 """
 
@@ -55,7 +58,7 @@ def test_a_trainer_that_ends_on_the_spot_leaves_no_generated_code(tmp_path):
         "run", "train.py", "--fit", cwd=project, env=os.environ | {"TMPDIR": str(temporary)}
     )
 
-    assert "made 1" in result.stdout, result.stdout
+    assert "made 1\n" in result.stdout, result.stdout
     assert os.listdir(temporary) == []
 
 
