@@ -20,17 +20,17 @@ API_ERRORS = Counter(
 
 # By the field of `status.usage`. Prometheus keeps the label `job` for itself.
 _USAGE = {
-    field: Gauge(f"qnd_usage_{name}", f"For each task: {text}.", ["namespace", "tfqndjob", "role"])
+    field: Gauge(name, f"For each task: {text}.", ["namespace", "tfqndjob", "role"])
     for field, name, text in (
-        ("cpu", "cpu_cores", "the cores that it keeps busy"),
-        ("cpuRequested", "cpu_requested_cores", "the cores that it requests"),
-        ("peakMemory", "peak_memory_bytes", "the most memory that it has held"),
-        ("memoryRequested", "memory_requested_bytes", "the memory that it requests"),
-        ("gpu", "gpu_ratio", "the share of the time that its GPUs work"),
-        ("gpusRequested", "gpus_requested", "the GPUs that it requests"),
-        ("peakGpuMemory", "peak_gpu_memory_bytes", "the most memory taken on one GPU"),
-        ("input", "input_ratio", "the share of the time that it waits for input"),
-        ("exchange", "exchange_ratio", "the share of the time that it waits for other tasks"),
+        ("cpu", "qnd_usage_cpu_cores", "the cores that it keeps busy"),
+        ("cpuRequested", "qnd_usage_cpu_requested_cores", "the cores that it requests"),
+        ("peakMemory", "qnd_usage_peak_memory_bytes", "the most memory that it has held"),
+        ("memoryRequested", "qnd_usage_memory_requested_bytes", "the memory that it requests"),
+        ("gpu", "qnd_usage_gpu_ratio", "the share of the time that its GPUs work"),
+        ("gpusRequested", "qnd_usage_gpus_requested", "the GPUs that it requests"),
+        ("peakGpuMemory", "qnd_usage_peak_gpu_memory_bytes", "the most taken on one GPU"),
+        ("input", "qnd_usage_input_ratio", "the share of the time that it waits for input"),
+        ("exchange", "qnd_usage_exchange_ratio", "the share of time spent in the exchange"),
     )
 }
 
