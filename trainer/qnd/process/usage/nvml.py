@@ -5,7 +5,7 @@ import statistics
 from contextlib import suppress
 from typing import Any
 
-import pynvml  # type: ignore
+import pynvml
 
 
 class GpuReader:
