@@ -23,7 +23,7 @@ TRIALS = 60
 def start(name: str, **options: Any) -> Sequence[qnd_client.Job]:
     jobs = qnd_client.run(PROGRAM.name, fit=True, name=name, max_parallel=1, **options)
     assert isinstance(jobs, qnd_client.Sweep)
-    return jobs
+    return list(jobs)
 
 
 def outcome(job: qnd_client.Job) -> tuple[int, float]:

@@ -251,3 +251,13 @@ def test_the_board_shows_the_curves_of_local_jobs():
         board.process.terminate()
         assert board.finish() == 143
     assert os.listdir("output/a/eval")
+
+
+def test_a_job_that_has_ended_counts_no_task_as_running(tmp_path):
+    record = tmp_path / "output/train/.qnd-job/job.json"
+    waiting = f"until grep -q Succeeded {record}; do sleep 0.05; done"
+    (tmp_path / "train.sh").write_text(f'[ "$QND_IS_LEADER" = 1 ] || {waiting}')
+
+    assert qnd("run", "train.sh", "--workers=1", cwd=tmp_path).returncode == 0
+
+    assert qnd_client.get(str(tmp_path / "output/train")).status().ready == "0/2"

@@ -111,7 +111,7 @@ def test_a_reconcile_that_keeps_failing_shows_in_the_events(lab, monkeypatch):
 
 def test_a_leader_on_googles_store_is_fenced_once_its_image_is_known_to_be():
     job = make_job(output={"url": "gs://bucket/run"})
-    job.status = JobStatus.model_validate({"usage": {"master": {"cpu": 1, "peakMemory": "1Mi"}}})
+    job.status = JobStatus.model_validate({"usage": {"master": {"cpu": 1, "peakMemory": 1}}})
 
     assert asyncio.run(fencing.is_fenced(None, job))
 

@@ -40,9 +40,7 @@ class ControlLoop:
         try:
             while not self._is_over():
                 self._changed.clear()
-                now = datetime.now(UTC)
-                tasks = [process.state for process in self._processes.values()]
-                decided = plan(self._job, tasks, now, siblings=self._siblings)
+                decided = self._plan(now := datetime.now(UTC))
                 self._announce(self._job.status, decided.status)
                 self._store(decided.status)
                 await self._act(decided)
@@ -50,9 +48,15 @@ class ControlLoop:
                 if not self._is_over():
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._changed.wait(), timeout)
+            if self._job.status.ended:  # Or it would still count the last task to exit as running.
+                self._store(self._plan(datetime.now(UTC)).status)
         finally:
             self._kill_all()
             self._servers.close()
+
+    def _plan(self, now: datetime) -> Plan:
+        tasks = [process.state for process in self._processes.values()]
+        return plan(self._job, tasks, now, siblings=self._siblings)
 
     def _siblings(self) -> list[TFQndJob]:
         own = self._record
