@@ -8,6 +8,7 @@ from qnd_api.launch import Launcher, leader_container
 from qnd_api.metrics import MetricsSource
 from qnd_api.progress import EvaluationLine, ProgressLine, parse_line
 from qnd_api.result import Result
+from qnd_api.status import Phase
 from world import World
 
 LEADER = "master-0"
@@ -111,6 +112,17 @@ def test_a_trial_behind_the_median_of_its_epoch_is_pruned(completed, prune, loss
     assert (world.status.reason == "Pruned") == (reason == "Pruned")
     assert world.status.phase == ("Succeeded" if reason == "Pruned" else "Running")
     assert any(task.running for task in world.tasks.values()) == (reason == "Running")
+
+
+def test_a_pruned_trial_shows_the_step_at_which_it_stopped():
+    world = Lab().start()
+    world.status.phase, world.status.reason = Phase.SUCCEEDED, "Pruned"
+    world.reconcile()
+
+    world.exit(LEADER, 143, result=Result(step=12, checkpoint=12))
+    world.reconcile()
+
+    assert (world.status.progress.step, world.status.checkpoint_step) == (12, 12)
 
 
 def test_a_goal_that_no_result_has_fails_the_sweep_before_it_has_cost_more():

@@ -11,6 +11,7 @@ from qnd_api.job import TFQndJob
 from qnd_api.planner import completion, nodes, queueing, recovery, reporting, startup, trials
 from qnd_api.planner.builder import Plan, PlanBuilder
 from qnd_api.planner.queueing import Capacity
+from qnd_api.status import PRUNED
 from qnd_api.tasks import Cause, TaskState
 
 __all__ = ["Capacity", "Plan", "plan"]
@@ -39,6 +40,8 @@ def plan(
         trials.begin(draft, siblings)
         if not draft.status.ended:
             _advance(draft, blocker, capacity or Capacity(), siblings)
+    if draft.status.reason == PRUNED:  # It trains on until the stop reaches it.
+        reporting.record_step(draft)
     if draft.status.ended:
         completion.clean_up(draft)
     reporting.summarize(draft)

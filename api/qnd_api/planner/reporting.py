@@ -14,15 +14,20 @@ _CONDITIONS = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
 
 def record_progress(draft: PlanBuilder) -> None:
+    record_step(draft)
     tasks = draft.current().values()
     for task in tasks:
-        if task.leads:
-            _record_report(draft, task.result if task.result.step is not None else task.progress)
         if task.id.role == Role.EVALUATOR or (task.leads and not draft.spec.evaluator.replicas):
             _record_metrics(draft.status, task)
     for task in tasks:
         if task.leads and draft.spec.evaluator.replicas:
             _add_reported(draft.status, task.result)
+
+
+def record_step(draft: PlanBuilder) -> None:
+    for task in draft.current().values():
+        if task.leads:
+            _record_report(draft, task.result if task.result.step is not None else task.progress)
 
 
 def _record_metrics(status: JobStatus, task: TaskState) -> None:
