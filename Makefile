@@ -29,7 +29,8 @@ test-oldest: $(INSTALLED)
 # Exclusive tests go by themselves, so that none waits for the cluster to empty.
 test-cluster: $(INSTALLED)
 	$(PYTEST) tests/e2e -m exclusive --numprocesses=0; first=$$?; \
-	  $(PYTEST) tests/e2e -m 'not exclusive' --maxschedchunk=1 && exit $$first
+	  $(PYTEST) tests/e2e -m 'not exclusive' --maxschedchunk=1 && test $$first = 0
+	$(AFTER_CLUSTER)
 
 test-versions: $(INSTALLED)
 	$(BIN)/python scripts/versions.py $(VERSIONS) -- --numprocesses=$(WORKERS) $(TESTS)

@@ -11,7 +11,7 @@ from datetime import datetime
 import click
 
 from qnd_api.task_logs.reading import KeptLine
-from qnd_api.task_logs.segments import Stream
+from qnd_api.task_logs.segments import LogStream
 
 # Who makes the remarks.
 QND = "qnd"
@@ -27,7 +27,7 @@ def has_role(task: str, roles: Sequence[str]) -> bool:
     return not roles or task.partition("-")[0] in roles
 
 
-def by_task(kept: Mapping[Stream, Sequence[KeptLine]]) -> TaskLines:
+def by_task(kept: Mapping[LogStream, Sequence[KeptLine]]) -> TaskLines:
     found: TaskLines = {}
     for stream, lines in kept.items():
         found.setdefault(stream.task, []).extend((line.at, line.text) for line in lines)

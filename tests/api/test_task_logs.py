@@ -16,8 +16,8 @@ import pytest
 from cluster import wait_until
 from qnd_api.folders import DiskFolder
 from qnd_api.task_logs import in_pods, writing
-from qnd_api.task_logs.reading import KeptLine, LogReader
-from qnd_api.task_logs.segments import Stream
+from qnd_api.task_logs.reading import KeptLine, KeptLogReader
+from qnd_api.task_logs.segments import LogStream
 from qnd_api.task_logs.writing import LogShipper, StreamWriter
 from qnd_client.cluster import kept_logs
 
@@ -26,7 +26,7 @@ TASKS = 500
 
 
 def writer_of(shipper, task="master-0"):
-    return StreamWriter(shipper, Stream.begin(task, 1, uuid.uuid4().hex), tasks=TASKS)
+    return StreamWriter(shipper, LogStream.begin(task, 1, uuid.uuid4().hex), tasks=TASKS)
 
 
 def texts(reader):
@@ -34,7 +34,7 @@ def texts(reader):
 
 
 def kept(folder):
-    return texts(LogReader(DiskFolder(folder)))
+    return texts(KeptLogReader(DiskFolder(folder)))
 
 
 def test_a_reader_gets_each_line_once_while_segments_and_attempts_come(tmp_path):
@@ -49,7 +49,7 @@ def test_a_reader_gets_each_line_once_while_segments_and_attempts_come(tmp_path)
         shipper.close(60)
 
     (thread := threading.Thread(target=write)).start()
-    reader = LogReader(DiskFolder(tmp_path))
+    reader = KeptLogReader(DiskFolder(tmp_path))
     while thread.is_alive():
         found += texts(reader)
 

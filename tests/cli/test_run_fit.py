@@ -62,6 +62,7 @@ def test_a_trainer_that_ends_on_the_spot_leaves_no_generated_code(tmp_path):
     assert os.listdir(temporary) == []
 
 
+@pytest.mark.thorough
 def test_a_finished_run_needs_a_word_and_what_a_script_prints_is_only_text(tmp_path):
     (project := tmp_path / "proj [old]").mkdir()
     (project / "train.py").write_text(SCRIPT)
@@ -80,6 +81,7 @@ def test_a_finished_run_needs_a_word_and_what_a_script_prints_is_only_text(tmp_p
     assert sorted(os.listdir(project)) == ["output", "train.py"]
 
 
+@pytest.mark.thorough
 def test_a_follower_that_fails_first_lets_the_leader_finish_its_files(tmp_path):
     script = f"""
 import os, pathlib, time

@@ -98,6 +98,7 @@ def test_constants_are_swept_with_one_seed_and_a_nan_ranks_last(project):
     assert (project / "train.py").read_text() == SCRIPT
 
 
+@pytest.mark.thorough
 def test_a_search_grows_and_is_plotted(project):
     search = "--sweep=RATE=log:1e-4..1.0", "--goal=min:loss", "--no-restart-in-place"
     first = qnd("run", "train.py", *search, "--trials=2")

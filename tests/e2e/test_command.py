@@ -161,6 +161,7 @@ def test_a_sweep_is_followed_and_resumed(namespace, user, tmp_path):
     assert "| --a=ok --a=ok\n" in again.stdout
 
 
+@pytest.mark.thorough
 def test_what_would_keep_a_job_pending_is_found_before_it_is_submitted(namespace, user, tmp_path):
     (tmp_path / "a.sh").write_text("true")
     classless = write_job(tmp_path, command=["true"], output={"storageClassName": "absent"})

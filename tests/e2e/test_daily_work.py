@@ -29,6 +29,7 @@ def user(namespace, tmp_path):
     return User(namespace, tmp_path)
 
 
+@pytest.mark.thorough
 def test_the_tutorial(namespace, tmp_path):
     output = tutorial.follow(
         tmp_path, namespace.cluster.env, f'qnd() {{ command qnd -n {namespace.name} "$@"; }}'

@@ -12,6 +12,7 @@ import tensorflow as tf
 import qnd
 from fitting import start_fit, succeed
 from qnd_api.job import TFQndJob
+from qnd_api.metrics import HISTORY_FILE
 from qnd_api.planner import plan
 from qnd_api.tasks import TaskState
 from training import Tasks, command_line, run_in_process, steps_taken
@@ -132,9 +133,9 @@ def test_a_stored_loop_goes_on_after_its_last_step(tmp_path):
     assert json.loads((output / "files/found.json").read_text()) == [1.5, 3, 7.5, 22.5, 78.75]
 
 
-@pytest.mark.parametrize("sample", ["fit-format-1", "fit-format-2"])
+@pytest.mark.parametrize("sample", ["fit-format-1", "fit-format-2", "fit-format-3"])
 def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sample):
-    """The second was made in the same way as the first, by a later qnd."""
+    """The others were made in the same way as the first, by a later qnd."""
     output = shutil.copytree(HERE / sample, tmp_path / "output")
 
     with Tasks(tmp_path) as tasks:
@@ -146,6 +147,10 @@ def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sam
     assert "fit number 1 had finished before" in master.log
     assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
     assert json.loads((output / "files/found.json").read_text()) == pytest.approx(expected, 1e-5)
+    assert str(master.result.metrics_source) == "fit 2, epoch 3, validation data"
+    if (history := HERE / sample / HISTORY_FILE).exists():
+        before, now = (json.loads(x.read_text())["rows"] for x in (history, output / HISTORY_FILE))
+        assert (now[:2], len(now)) == (before, 4)
 
 
 def test_stored_predictions_are_finished_and_their_origin_is_kept(tmp_path):

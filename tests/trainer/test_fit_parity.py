@@ -90,14 +90,18 @@ def outcome(request, tmp_path_factory):
 
 
 def on(name, count):
-    """CI has time for each case on its largest number of tasks."""
-    is_a_repeat = count < max(COUNTS or CASES[name].tasks) or CASES[name].is_thorough
+    """CI has time for each case on two tasks."""
+    is_a_repeat = count != max(COUNTS or [2]) or CASES[name].is_thorough
     return pytest.param(name, count, marks=[pytest.mark.thorough] * is_a_repeat)
 
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [on(name, count) for name, case in CASES.items() for count in COUNTS or case.tasks],
+    [
+        on(name, count)
+        for name, case in CASES.items()
+        for count in COUNTS or sorted({2, *case.tasks})
+    ],
 )
 @pytest.mark.timeout(1500, func_only=True)  # The first to run takes as long as all.
 def test_fit_gives_what_it_gives_under_plain_python(outcome, name, count):

@@ -45,6 +45,7 @@ def test_the_best_checkpoint_is_the_result_also_after_a_restart(run, tmp_path):
     assert test["test_loss"] > 2 * loss
 
 
+@pytest.mark.thorough
 def test_restored_weights_are_the_result_and_the_scripts_evaluate_counts(run, tmp_path):
     leader = succeed(run("", given=["KIND=restored"], QND_SEED="7"))
 

@@ -347,3 +347,14 @@ def test_a_module_that_never_calls_fit_runs_as_under_python_and_is_told(tmp_path
     own, told = done.stdout.splitlines()
     assert (done.returncode, own) == (0, "__main__ ['--help'] 0")
     assert told.endswith("never called a Keras model's fit, so a restart runs all of it again")
+
+
+def test_a_follower_that_is_killed_as_for_its_memory_shows_its_last_lines(start):
+    job = start("""
+        if not leads:
+            print("loading all of it", flush=True)
+            os.kill(os.getpid(), 9)
+    """)
+
+    assert job["worker-0"].wait() == -9
+    assert "loading all of it" in job["worker-0"].log

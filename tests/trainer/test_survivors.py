@@ -184,7 +184,7 @@ FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGK
     ],
     ids=["waiting", "alone", "covering", "notice"],
 )
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_from_keras_ends_as_plain_keras_whoever_is_there(
     run, tmp_path, workers, fewest, epochs, faults
 ):

@@ -54,6 +54,7 @@ def test_schedules_are_exact(tmp_path: Path, capsys: Capture) -> None:
     assert len(list(tmp_path.glob("model.ckpt-*"))) == 2 * len(kept)
 
 
+@pytest.mark.thorough
 def test_a_rerun_resumes(tmp_path: Path, capsys: Capture) -> None:
     train(tmp_path, "--train_steps=30")
     capsys.readouterr()

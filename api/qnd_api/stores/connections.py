@@ -38,7 +38,7 @@ _NO_LIMIT = timedelta(days=365)
 
 
 @dataclass(frozen=True)
-class _Connection:
+class _BucketConnection:
     cloud: Cloud
     reader: Bucket
     writer: Bucket
@@ -58,7 +58,7 @@ class Connections:
     error: Callable[[str, bool], Exception] = StoreError
 
     def __post_init__(self) -> None:
-        self._connections: dict[str, _Connection] = {}
+        self._connections: dict[str, _BucketConnection] = {}
         self._warned_at = -PATIENCE_SECONDS
 
     def _call(
@@ -103,7 +103,7 @@ class Connections:
         cloud = self._connections[stores.root_of(url)].cloud
         return cloud.open_mark(bucket, key, **_limits(timeout=STALL_SECONDS)) if key else None
 
-    def _connect(self, verb: str, url: str) -> _Connection:
+    def _connect(self, verb: str, url: str) -> _BucketConnection:
         bucket, key = stores.split(url)
         cloud = clouds.BY_SCHEME[stores.scheme_of(url)](self.environment)
 
@@ -123,7 +123,7 @@ class Connections:
                 raise
 
         signing = self._retry(cloud, verb, url, find_signing, is_known=self.is_patient)
-        return _Connection(
+        return _BucketConnection(
             cloud,
             reader=cloud.open(bucket, **_limits(read_timeout=STALL_SECONDS), **signing),
             writer=cloud.open(bucket, **_limits()),

@@ -18,7 +18,7 @@ from qnd_api import exit_codes, stores, variables
 from qnd_api.folders import DiskFolder, StoreFolder
 from qnd_api.line_buffer import LineBuffer
 from qnd_api.task_logs.relay import FINDING_SECONDS, RelayClient, RelayServer
-from qnd_api.task_logs.segments import Stream
+from qnd_api.task_logs.segments import LogStream
 from qnd_api.task_logs.writing import STORE_PAUSE_SECONDS, LogDestination, LogShipper, StreamWriter
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -58,7 +58,7 @@ def main(command: Sequence[str]) -> int:
         print(f"qnd: warning: this log is not kept in the output: {error}", flush=True)
         return _copy_until_exit(child.pid, pipe, woken, lambda _: None)
     server = _listen(tuple(settings["listens"]), key, shipper) if "listens" in settings else None
-    stream = Stream.begin(settings["task"], settings["attempt"], uid)
+    stream = LogStream.begin(settings["task"], settings["attempt"], uid)
     writer = StreamWriter(shipper, stream, tasks=settings["tasks"])
 
     code = _copy_until_exit(child.pid, pipe, woken, writer.write)

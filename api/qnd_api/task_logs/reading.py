@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qnd_api.folders import ReadableFolder
 from qnd_api.task_logs import FOLDER, segments
-from qnd_api.task_logs.segments import Segment, Stream
+from qnd_api.task_logs.segments import LogStream, Segment
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
@@ -25,14 +25,14 @@ class _Position(NamedTuple):
     next_line: int
 
 
-class LogReader:
+class KeptLogReader:
     def __init__(self, folder: ReadableFolder) -> None:
         self._folder = folder
-        self._positions: dict[Stream, _Position] = {}
+        self._positions: dict[LogStream, _Position] = {}
 
     def new_lines(
-        self, wanted: Callable[[Stream], bool] = lambda _: True
-    ) -> dict[Stream, list[KeptLine]]:
+        self, wanted: Callable[[LogStream], bool] = lambda _: True
+    ) -> dict[LogStream, list[KeptLine]]:
         """What no earlier call has returned. A task's older streams come first."""
         sizes, found = self._folder.sizes(FOLDER), {}
         for stream, group in itertools.groupby(segments.among(sizes), lambda each: each.stream):

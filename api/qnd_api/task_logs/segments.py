@@ -20,7 +20,7 @@ _NAME = re.compile(
 )
 
 
-class Stream(NamedTuple):
+class LogStream(NamedTuple):
     task: str
     started: str
     attempt: int
@@ -38,7 +38,7 @@ class Stream(NamedTuple):
 class Segment(NamedTuple):
     """Those of one task sort by their age."""
 
-    stream: Stream
+    stream: LogStream
     first_line: int
 
     @property
@@ -52,7 +52,7 @@ class Segment(NamedTuple):
         if not (match := _NAME.fullmatch(name)):
             return None
         task, started, attempt, source, first_line = match.groups()
-        segment = cls(Stream(task, started, int(attempt), source), int(first_line))
+        segment = cls(LogStream(task, started, int(attempt), source), int(first_line))
         return segment if segment.name == name else None
 
 

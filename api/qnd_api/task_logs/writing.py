@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from qnd_api.task_logs import FOLDER, segments
-from qnd_api.task_logs.segments import Segment, Stream
+from qnd_api.task_logs.segments import LogStream, Segment
 
 # Between the uploads of a segment that grows. A disk gets each line at once.
 STORE_PAUSE_SECONDS = 2.0
@@ -116,7 +116,7 @@ class LogShipper:
 class StreamWriter:
     """Cuts one stream into segments. `tasks` is how many the job has."""
 
-    def __init__(self, shipper: LogShipper, stream: Stream, *, tasks: int) -> None:
+    def __init__(self, shipper: LogShipper, stream: LogStream, *, tasks: int) -> None:
         self._shipper, self._limit = shipper, segments.segment_bytes(tasks)
         self._segment, self._content, self._count = Segment(stream, 1), bytearray(), 0
 

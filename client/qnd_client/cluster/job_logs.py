@@ -11,7 +11,7 @@ from qnd_api.errors import Error
 from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import PODS
 from qnd_api.model import Json
-from qnd_api.task_logs.segments import Stream, source_of
+from qnd_api.task_logs.segments import LogStream, source_of
 from qnd_api.tasks import Role
 from qnd_client import console
 from qnd_client.cluster import kept_logs, waiting
@@ -150,7 +150,7 @@ class _GonePods:
         self.followers: dict[str, _LogFollower] = {}
         # The tasks whose last lines have come from the output.
         self.completed: set[str] = set()
-        self._shown: set[Stream] = set()
+        self._shown: set[LogStream] = set()
         self._saw_it_run = not waiting.has_ended(job)
         self._since = datetime.fromisoformat(job["metadata"]["creationTimestamp"])
 
@@ -158,7 +158,7 @@ class _GonePods:
         present = _tasks_of(job, pods)
         sources = {source_of(pod["metadata"]["uid"]) for pod in pods}
 
-        def wanted(stream: Stream) -> bool:
+        def wanted(stream: LogStream) -> bool:
             is_replaced = tail is not None and stream.task in present
             return has_role(stream.task, self._roles) and not (
                 is_replaced or stream.source in sources
@@ -193,7 +193,7 @@ class _GonePods:
         if not is_due:
             return
 
-        def wanted(stream: Stream) -> bool:
+        def wanted(stream: LogStream) -> bool:
             if stream.source in self.followers:
                 return stream.source in gone and (has_ended or not gone[stream.source].is_busy)
             is_new = stream.is_since(self._since) and stream not in self._shown

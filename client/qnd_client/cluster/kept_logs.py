@@ -9,14 +9,14 @@ from qnd_api.job import TFQndJob
 from qnd_api.model import Json
 from qnd_api.status import Phase
 from qnd_api.task_logs.in_pods import keeps_logs
-from qnd_api.task_logs.reading import KeptLine, LogReader
-from qnd_api.task_logs.segments import Stream
+from qnd_api.task_logs.reading import KeptLine, KeptLogReader
+from qnd_api.task_logs.segments import LogStream
 from qnd_client import console
 from qnd_client.cluster.api import Api
 from qnd_client.merged_log import has_role
 from qnd_client.transfer import output_files
 
-Kept = dict[Stream, list[KeptLine]]
+Kept = dict[LogStream, list[KeptLine]]
 
 # Only so much of a line is compared, since long ones are cut.
 COMPARED = 80
@@ -50,7 +50,7 @@ def has_lost_pods(body: Json, present: Sequence[str], roles: Sequence[str]) -> b
     return lacks_some or status.attempt > 1 or bool(status.restarts or status.resumed_from_step)
 
 
-def read(api: Api, body: Json, wanted: Callable[[Stream], bool]) -> Kept:
+def read(api: Api, body: Json, wanted: Callable[[LogStream], bool]) -> Kept:
     """What cannot be read is only warned of."""
     job = _parsed(body)
     if not (job and any(keeps_logs(job, role) for role in {task.role for task in job.spec.tasks})):
@@ -66,7 +66,7 @@ def read(api: Api, body: Json, wanted: Callable[[Stream], bool]) -> Kept:
         return {}
     try:
         with output_files.of_job(api, job.metadata.name, body, patience=_HELPER_SECONDS) as folder:
-            kept = LogReader(folder).new_lines(wanted)
+            kept = KeptLogReader(folder).new_lines(wanted)
     except Error as error:
         console.warn(f"the logs of pods that are gone are left out: {error.message}")
         return {}

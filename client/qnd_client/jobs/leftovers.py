@@ -7,7 +7,7 @@ from pathlib import Path
 from qnd_api import stores
 from qnd_api.errors import Error
 from qnd_api.folders import DiskFolder, ReadableFolder, StoreFolder
-from qnd_api.task_logs.reading import LogReader
+from qnd_api.task_logs.reading import KeptLogReader
 from qnd_client import store_credentials
 from qnd_client.jobs.selection import Scope, is_place
 from qnd_client.merged_log import MergedLog, by_task, has_role
@@ -36,7 +36,7 @@ def logs(
             folder = DiskFolder(Path("output", word) if is_usual else Path(word).expanduser())
         else:
             raise otherwise
-        if not (kept := by_task(LogReader(folder).new_lines())):
+        if not (kept := by_task(KeptLogReader(folder).new_lines())):
             raise otherwise
     lines: list[str] = []
     MergedLog(kept, lines).relay_all(

@@ -16,7 +16,7 @@ from qnd_api.merging import merge
 from qnd_api.model import Json
 from qnd_api.status import JobStatus, Phase
 from qnd_api.stores import downloads
-from qnd_api.task_logs.reading import LogReader
+from qnd_api.task_logs.reading import KeptLogReader
 from qnd_client import console, store_credentials
 from qnd_client.cluster import waiting
 from qnd_client.jobs.base import Job
@@ -70,10 +70,12 @@ class LocalJob(Job):
     def print_logs(
         self, *, role: str | Sequence[str], tail: int | None, into: list[str] | None = None
     ) -> None:
-        self._relay(LogReader(run_log.folder_of(self._record)), self._merged_log(into), role, tail)
+        self._relay(
+            KeptLogReader(run_log.folder_of(self._record)), self._merged_log(into), role, tail
+        )
 
     def follow(self, *, role: str | Sequence[str] = (), tail: int | None = None) -> JobStatus:
-        reader, merged_log = LogReader(run_log.folder_of(self._record)), self._merged_log()
+        reader, merged_log = KeptLogReader(run_log.folder_of(self._record)), self._merged_log()
         while True:
             # A driver lets go only after the last line is written.
             record = self.record()
@@ -89,7 +91,11 @@ class LocalJob(Job):
         return MergedLog((task.name for task in self._record.job.spec.tasks), into)
 
     def _relay(
-        self, reader: LogReader, merged_log: MergedLog, role: str | Sequence[str], tail: int | None
+        self,
+        reader: KeptLogReader,
+        merged_log: MergedLog,
+        role: str | Sequence[str],
+        tail: int | None,
     ) -> None:
         roles = [role] if isinstance(role, str) else role
         merged_log.relay_all(by_task(reader.new_lines(lambda s: has_role(s.task, roles))), tail)

@@ -4,7 +4,7 @@ import uuid
 
 from qnd_api import stores
 from qnd_api.folders import DiskFolder, StoreFolder
-from qnd_api.task_logs.segments import Stream
+from qnd_api.task_logs.segments import LogStream
 from qnd_api.task_logs.writing import STORE_PAUSE_SECONDS, LogShipper, StreamWriter
 from qnd_api.tasks import TaskState
 from qnd_client import console, store_credentials
@@ -48,6 +48,6 @@ class RunLog:
 
     def _keep(self, speaker: str, attempt: int, uid: str, line: str) -> None:
         if uid not in self._writers:
-            stream = Stream.begin(speaker, attempt, uid)
+            stream = LogStream.begin(speaker, attempt, uid)
             self._writers[uid] = StreamWriter(self._shipper, stream, tasks=self._tasks)
         self._writers[uid].write(line)

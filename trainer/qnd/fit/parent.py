@@ -76,11 +76,11 @@ def _outlive(
             origin.record(output, trainer.tasks, [script.name, *script.arguments])
         code = process.run(fence.name_in(output), functools.partial(ending.tell_of_stop, scratch))
         was_ended = code == exit_codes.TRANSIENT or -code in _FROM_OUTSIDE or process.stopped_by
-        if was_ended or ending.was_cut_short(scratch):
-            return code
-        if cluster.is_leader:
+        is_own_end = not (was_ended or ending.was_cut_short(scratch))
+        if cluster.is_leader and is_own_end:
             _deliver(workspace, settings, script, code)
-        elif code:
+        # The kernel kills so when memory runs out, and the last lines may say why.
+        elif code and (is_own_end or (code == -signal.SIGKILL and not process.stopped_by)):
             follower_output.show(scratch)
     return code
 

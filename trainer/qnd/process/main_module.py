@@ -58,9 +58,11 @@ def _report(
     error: BaseException,
     trace: TracebackType | None,
 ) -> None:
-    ours = str(Path(__file__).parents[1]), "<frozen runpy>"
-    while trace and trace.tb_frame.f_code.co_filename.startswith(ours):
-        trace = trace.tb_next
+    ours, later = str(Path(__file__).parents[1]), trace
+    # `python -m` shows runpy's frames, so those after the last of ours stay.
+    while later and (file := later.tb_frame.f_code.co_filename).startswith((ours, "<frozen runpy")):
+        later = later.tb_next
+        trace = later if file.startswith(ours) else trace
     hook(kind, error.with_traceback(trace), trace)
 
 
