@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from qnd.process import main_module
 from qnd.process.errors import UsageError
@@ -18,13 +18,19 @@ def apply(name: str, source: Callable[[], bytes]) -> main_module.Edit | None:
     if not (given := assignments.given(os.environ)):
         return None
     constants = {each.name: each.value for each in given if each.target == Target.CONSTANT}
-    try:
-        for constant, value in constants.items():
-            Constants(name, source()).check(constant, value)
-    except Error as error:
-        raise UsageError(error.message) from None
+    if constants:
+        _check(name, source(), constants)
     unread.watch(given, name)
     return functools.partial(replace, given=constants) if constants else None
+
+
+def _check(name: str, source: bytes, given: Mapping[str, str]) -> None:
+    try:
+        known = Constants(name, source)
+        for constant, value in given.items():
+            known.check(constant, value)
+    except Error as error:
+        raise UsageError(error.message) from None
 
 
 def source_of_module(name: str) -> bytes:
