@@ -29,7 +29,7 @@ def losses_of(path):
     return [model.evaluate(*data[name], verbose=0) for name in ("validation", "test")]
 
 
-def test_the_best_checkpoint_is_the_result_also_after_a_restart(run, tmp_path):
+def test_the_best_checkpoint_is_the_result_also_after_a_restart_and_under_a_new_name(run, tmp_path):
     assert run("first-", STOP="3")["master-0"].wait() == 143
 
     result = succeed(run("second-", workers=1)).result

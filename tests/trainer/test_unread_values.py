@@ -82,3 +82,9 @@ def test_any_script_can_report_and_under_plain_python_that_does_nothing(tmp_path
 
     assert json.loads((tmp_path / "result").read_text())["metrics"] == {"f1": 1, "loss": "NaN"}
     assert (plain.returncode, plain.stdout, plain.stderr) == (0, b"", b"")
+
+
+def test_a_package_with_a_set_constant_runs_as_python_runs_it(tmp_path):
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack/__main__.py").write_text("RATE = 0\nprint(RATE, __spec__.name, __package__)")
+    assert run(tmp_path, "", "RATE=1", "-m", "pack").stdout == "1 pack.__main__ pack\n"

@@ -1,6 +1,7 @@
 """A model that is at its best in its third epoch. KIND says how the script keeps that."""
 
 import os
+import shutil
 import signal
 
 import keras
@@ -28,7 +29,7 @@ def train():
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch < 3 else 2.0),
         keras.callbacks.LambdaCallback(on_epoch_end=ended),
-        keras.callbacks.ModelCheckpoint("model.keras", save_best_only=True)
+        keras.callbacks.ModelCheckpoint("unnamed.keras", save_best_only=True)
         if KIND == "checkpoint"
         else keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
     ]
@@ -40,5 +41,7 @@ if __name__ == "__main__":
     model = train()
     if KIND == "restored":
         keras.saving.save_model(model, "model.h5")
+    else:
+        shutil.move("unnamed.keras", "model.keras")
     print("evaluated", model.evaluate(*test, verbose=0))
     qnd.report(size=model.count_params())

@@ -140,7 +140,7 @@ def _join(
         script=script.digest(),
         checkpointer=checkpointer,
         reporter=reporter,
-        recorder=Recorder(steps, workspace.root, settings.output_dir if reporter else None),
+        recorder=Recorder(steps, workspace, settings.output_dir if reporter else None),
         steps=steps,
     )
     return context, own_loop, seed

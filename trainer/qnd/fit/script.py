@@ -12,7 +12,7 @@ from pathlib import Path
 from qnd.process import main_module
 from qnd.process.errors import UsageError
 from qnd.process.supervisor_link import SCRATCH_PREFIX
-from qnd.script import unread, values
+from qnd.script import values
 from qnd_api import assignments, notebooks
 from qnd_api.errors import Error
 
@@ -63,18 +63,13 @@ class Script:
         sys.argv = [self.name, *self.arguments]
         sys.path[0] = path if self.is_module else os.path.dirname(path)
         source = functools.partial(values.source_of_module, self.name)
-        edit = values.apply(self.name, source if self.is_module else self.source)
-        try:
+        with values.applied(self.name, source if self.is_module else self.source) as edit:
             if self.is_module:
                 main_module.run_module(self.name, edit)
             elif self.cells:
                 self._run_cells(Path(path).parent, edit)
             else:
                 main_module.run_path(path, edit)
-        except SystemExit as exit_:
-            if exit_.code not in (None, 0):
-                raise
-        unread.refuse_unread()
 
     def _run_cells(self, folder: Path, edit: main_module.Edit | None) -> None:
         from qnd.fit.notebook import shell

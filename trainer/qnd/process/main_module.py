@@ -18,22 +18,20 @@ Edit = Callable[[ast.Module], ast.Module]
 
 def run_module(name: str, edit: Edit | None = None) -> None:
     new_module()
-    if edit and (path := path_of_module(name)):
-        spec = importlib.util.find_spec(name)
-        assert spec is not None
-        sys.argv[0] = path
-        run_path(path, edit, __spec__=spec, __package__=spec.parent)
+    if edit and (spec := spec_of_main(name)) and spec.origin:
+        sys.argv[0] = spec.origin
+        run_path(spec.origin, edit, __spec__=spec, __package__=spec.parent)
     else:
         # What `python -m` calls. The public function would run it in a module that is soon gone.
         vars(runpy)["_run_module_as_main"](name)
 
 
-def path_of_module(name: str) -> str | None:
+def spec_of_main(name: str) -> importlib.machinery.ModuleSpec | None:
     """Of the file that `python -m` runs. It imports the packages above."""
     spec = importlib.util.find_spec(name)
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{name}.__main__")
-    return spec.origin if spec else None
+    return spec
 
 
 def run_text(source: str) -> None:

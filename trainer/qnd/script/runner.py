@@ -8,17 +8,12 @@ from pathlib import Path
 
 from qnd.process import exits, main_module
 from qnd.process.errors import QndError, UsageError
-from qnd.script import unread, values
+from qnd.script import values
 
 
 def main(words: Sequence[str]) -> None:
     try:
-        try:
-            _run(words)
-        except SystemExit as exit_:
-            if exit_.code not in (None, 0):
-                raise
-        unread.refuse_unread()
+        _run(words)
     except QndError as error:
         exits.fail(error)
     except BaseException:
@@ -30,16 +25,16 @@ def _run(words: Sequence[str]) -> None:
     match words:
         case ["-m", module, *arguments]:
             sys.argv = ["-m", *arguments]
-            edit = values.apply(module, functools.partial(values.source_of_module, module))
-            main_module.run_module(module, edit)
+            with values.applied(module, functools.partial(values.source_of_module, module)) as edit:
+                main_module.run_module(module, edit)
         case [script, *_] if not script.startswith("-"):
             if not os.path.isfile(script):
                 raise UsageError(f"cannot read {script}: no such file")
             sys.argv = list(words)
             if not sys.flags.safe_path:
                 sys.path[0] = os.path.dirname(os.path.realpath(script))
-            edit = values.apply(script, Path(script).read_bytes)
-            main_module.run_path(os.path.abspath(script), edit)
+            with values.applied(script, Path(script).read_bytes) as edit:
+                main_module.run_path(os.path.abspath(script), edit)
         case _:
             raise UsageError(
                 "a constant can be set only where the command is `python SCRIPT.py` or"

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from qnd.process import main_module
 from qnd.process.errors import UsageError
@@ -13,8 +14,19 @@ from qnd_api.constants import Constants, replace
 from qnd_api.errors import Error
 
 
-def apply(name: str, source: Callable[[], bytes]) -> main_module.Edit | None:
-    """Just before the script runs, with `sys.argv` in place. Returns what changes its code."""
+@contextmanager
+def applied(name: str, source: Callable[[], bytes]) -> Iterator[main_module.Edit | None]:
+    """For the block that runs the script, with `sys.argv` in place. Gives what changes its code."""
+    edit = _apply(name, source)
+    try:
+        yield edit
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0):
+            raise
+    unread.refuse_unread()
+
+
+def _apply(name: str, source: Callable[[], bytes]) -> main_module.Edit | None:
     if not (given := assignments.given(os.environ)):
         return None
     constants = {each.name: each.value for each in given if each.target == Target.CONSTANT}
@@ -34,7 +46,7 @@ def _check(name: str, source: bytes, given: Mapping[str, str]) -> None:
 
 
 def source_of_module(name: str) -> bytes:
-    if not (path := main_module.path_of_module(name)):
+    if not ((spec := main_module.spec_of_main(name)) and spec.origin):
         raise UsageError(f"there is no module {name}")
-    with open(path, "rb") as file:
+    with open(spec.origin, "rb") as file:
         return file.read()

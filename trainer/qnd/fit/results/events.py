@@ -31,6 +31,10 @@ class ScriptEvent:
     # Of a save: those of the weights that training changes.
     trainable: Sequence[int] = ()
     file: str = ""
+    # Of that file, or of a part of that folder.
+    part: str = ""
+    size: int = 0
+    digest: str = ""
     fit: int | None = None
     epoch: int | None = None
     training: dict[str, float] = field(default_factory=dict)
@@ -101,7 +105,9 @@ def _delivered(
 def _nearest_epoch(events: Sequence[ScriptEvent], until: ScriptEvent) -> ScriptEvent | None:
     """For weights that were never validated: the last validation in the fit that made them."""
     before = events[: next(at for at, each in enumerate(events) if each is until) + 1]
-    own = [each for each in _of_kind(before, EventKind.EPOCH) if each.model == until.model]
+    # The copy of a file comes later than the weights in it.
+    epochs = [each for each in _of_kind(before, EventKind.EPOCH) if each.step <= until.step]
+    own = [each for each in epochs if each.model == until.model]
     return _last(each for each in own if each.measured and each.fit == own[-1].fit) or _last(own)
 
 

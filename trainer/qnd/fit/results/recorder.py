@@ -13,8 +13,10 @@ from typing import Any
 
 from qnd.fit import checksums
 from qnd.fit.reporting import StepCount
+from qnd.fit.results import copies
 from qnd.fit.results.events import EventKind, ScriptEvent, result_of, rows_of
-from qnd.fit.workdir.overlay import is_within
+from qnd.fit.workdir.overlay import FileStamps, is_within
+from qnd.fit.workdir.workspace import Workspace
 from qnd.process import results
 from qnd.storage import history
 from qnd.training.metrics import as_scalars
@@ -26,9 +28,13 @@ _VAL = PREFIXES[VALIDATION]
 
 
 class Recorder:
-    def __init__(self, steps: StepCount, root: str, output: str | None) -> None:
+    def __init__(self, steps: StepCount, workspace: Workspace, output: str | None) -> None:
         """`output` is None in a follower."""
-        self._steps, self._root, self._output = steps, root, output
+        self._steps, self._workspace, self._output = steps, workspace, output
+        self._root = workspace.root
+        # As they were when copies were last looked for.
+        self._stamps: FileStamps = {}
+        self._is_in_fit = False
         self._events: list[ScriptEvent] = []
         # Where the events of the current call of `fit` begin.
         self._start = 0
@@ -38,6 +44,8 @@ class Recorder:
         self._written_at = -math.inf
 
     def begin_call(self) -> None:
+        self._add_copies()
+        self._is_in_fit = True
         self._start, self._epoch, self._validation = len(self._events), None, None
 
     def validated(self, model: Any, metrics: Mapping[str, Any]) -> None:
@@ -63,6 +71,7 @@ class Recorder:
             self.write_history()
 
     def returned(self, model: Any) -> None:
+        self._is_in_fit = False
         self._add(EventKind.RETURN, model=model.name, weights=checksums.of_each(model.weights))
 
     def evaluated(self, model: Any, metrics: Mapping[str, Any]) -> None:
@@ -70,14 +79,26 @@ class Recorder:
         self._add(EventKind.EVALUATE, model=model.name, **own)
 
     def saved(self, model: Any, path: str) -> None:
-        if is_within(path := os.path.realpath(path), self._root) and model.weights:
-            self._add(
-                EventKind.SAVE,
-                model=model.name,
-                file=os.path.relpath(path, self._root),
-                weights=checksums.of_each(model.weights),
-                trainable=checksums.of_each(model.trainable_weights),
-            )
+        if not model.weights:
+            return
+        # A `fit` may save at each step, and a copy made in it counts as its last save.
+        if not self._is_in_fit:
+            self._add_copies()
+        path = os.path.realpath(path)
+        self._add(
+            EventKind.SAVE,
+            model=model.name,
+            file=os.path.relpath(path, self._root) if is_within(path, self._root) else path,
+            weights=checksums.of_each(model.weights),
+            trainable=checksums.of_each(model.trainable_weights),
+            **copies.content_of(path),
+        )
+
+    def _add_copies(self) -> None:
+        if any(each.digest for each in self._events):
+            before, self._stamps = self._stamps, self._workspace.changes()
+            written = {name: x for name, x in self._stamps.items() if before.get(name) != x}
+            self._events += list(copies.copies_of(self._events, self._root, written))
 
     def reported(self, metrics: dict[str, float]) -> None:
         if self._epoch:
@@ -124,7 +145,8 @@ class Recorder:
         """The script has ended well."""
 
         def is_kept(file: str) -> bool:
-            return os.path.exists(os.path.join(self._root, file))
+            return not os.path.isabs(file) and os.path.exists(os.path.join(self._root, file))
 
+        self._add_copies()
         self.write_history()
         results.publish(*result_of(self._events, self._steps.value, is_kept), is_logged=False)
