@@ -5,6 +5,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -138,3 +139,14 @@ def test_a_change_of_every_weight_alike_changes_their_digest(dtype, factor):
 
     assert checksums.of_tensors([ones]) == checksums.of_tensors([ones * 1])
     assert checksums.of_tensors([ones]) != checksums.of_tensors([ones * factor])
+
+
+def test_each_variables_checksum_depends_on_its_values_alone():
+    values = [np.full([2, n], n, "int32" if n % 5 else "float32") for n in range(40)]
+    variables = [keras.Variable(each, dtype=each.dtype, trainable=False) for each in values]
+    alone = [checksums.of_each([each]) for each in variables]
+
+    assert (alone[0], len({x for (x,) in alone[1:]})) == ([], 39)
+    assert sorted(checksums.of_each(variables)) == sorted(x for (x,) in alone[1:])
+    variables[39].assign(np.where(np.arange(39) == 38, 0, values[39]))
+    assert checksums.of_each(variables[39:]) != alone[39]

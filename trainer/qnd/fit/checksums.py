@@ -1,6 +1,8 @@
 """Short numbers that are equal in all tasks, and after a restart, if what they stand for is."""
 
+import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ import tensorflow as tf
 from qnd.adapter import tf_functions
 
 _SAMPLED = 4096
+# An eager operation for each variable would cost a ResNet a step's time in each epoch.
+_VARIABLES_PER_CALL = 16
 
 
 def of_value(value: Any) -> int:
@@ -22,10 +26,30 @@ def of_tensors(tensors: Iterable[Any]) -> int:
 
 
 def of_each(variables: Iterable[Any]) -> list[int]:
-    """Of all the values of each of these Keras variables."""
+    """Of all the values of each of these Keras variables that has any."""
+    replicas = tf.distribute.get_strategy().experimental_local_results
+    by_dtype = defaultdict[Any, list[Any]](list)
+    for each in variables:
+        if 0 not in each.shape:
+            by_dtype[each.value.dtype].append(replicas(each.value)[0].handle)
+    found: list[int] = []
     with tf.init_scope():
-        flat = (tf.reshape(each.value, [1, -1]) for each in variables)
-        return [_hash(_fingerprint(each).numpy().tobytes()) for each in flat if each.shape[1]]
+        for dtype, handles in by_dtype.items():
+            for start in range(0, len(handles), _VARIABLES_PER_CALL):
+                some = handles[start : start + _VARIABLES_PER_CALL]
+                rows = tf_functions.call_flat(_fingerprinting(dtype, len(some)), some).numpy()
+                found += (_hash(each.tobytes()) for each in rows)
+    return found
+
+
+@functools.cache
+def _fingerprinting(dtype: Any, count: int) -> Any:
+    def read(*handles: Any) -> Any:
+        values = (tf.raw_ops.ReadVariableOp(resource=each, dtype=dtype) for each in handles)
+        return tf.concat([_fingerprint(tf.reshape(each, [1, -1])) for each in values], 0)
+
+    specs = [tf.TensorSpec([], tf.resource)] * count
+    return tf.function(read, autograph=False).get_concrete_function(*specs)
 
 
 def sampling(variables: Sequence[Any]) -> Callable[[], int]:

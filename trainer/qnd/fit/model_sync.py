@@ -112,8 +112,8 @@ class ModelSync:
     def follow_leader(self) -> None:
         """After callbacks, which may have looked at the clock: the leader's decision holds."""
         if self._group.size > 1:
-            values = (each.value.read_value() for each in self._state().variables.values())
-            self._follow(SyncPoint.EPOCH, checksums.of_tensors(values))
+            found = checksums.of_each(self._state().variables.values())
+            self._follow(SyncPoint.EPOCH, checksums.of_value(found))
 
     def follow_leaders_pace(self) -> None:
         """The same, cheaply enough for each batch, by a sample of each variable."""
