@@ -112,10 +112,10 @@ def operations_in(function: Any) -> list[Any]:
 
 
 @_needed
-def largest_graph(function: Any) -> Any:
-    """Of a concrete function and all that it calls. Around a step there is only its plumbing."""
-    called = (each.graph for each in functions_in(function).values() if is_traced(each))
-    return max(filter(None, [function.graph, *called]), key=lambda x: len(x.get_operations()))
+def operations_of_step(graph: Any) -> list[Any]:
+    """Those of the largest graph that this one calls, or its own. The rest is only plumbing."""
+    called = (each.graph for each in graph._functions.values() if is_traced(each))
+    return max((list(each.get_operations()) for each in (graph, *called) if each), key=len)
 
 
 @_needed

@@ -65,7 +65,7 @@ class Reporter:
         if not self._curves:  # Only now, since it has TensorBoard forget all that comes later.
             self._curves = actions.Summarize(self._config, before, None, shares)
             if function := self.step_function:
-                self._curves.draw(lambda: tf_functions.largest_graph(function).get_operations())
+                self._curves.draw(lambda: tf_functions.operations_of_step(function.graph))
         self.step_function = None
         scalars = {name: value for name, value in logs.items() if isinstance(value, float)}
         steps = Steps(

@@ -5,7 +5,7 @@ import time
 from dataclasses import KW_ONLY, dataclass
 
 from qnd.contracts.engine import Engine, InputFn
-from qnd.process import logs
+from qnd.process import allocator, logs
 from qnd.process.arguments import refusing_unknown
 from qnd_api import stores
 
@@ -46,6 +46,7 @@ def export_version(
             files.remove(path)
     versions.sort()
     folder = os.path.join(base, str(max([int(time.time()), *(v + 1 for v in versions)])))
+    allocator.release_freed_memory()  # An export holds the whole model, which training may not.
     # A server that watches the base must never see half a model.
     with files.replacing(folder) as unfinished:
         engine.export(unfinished, checkpoint, receiver_fn)

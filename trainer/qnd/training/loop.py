@@ -49,8 +49,9 @@ def train(
         step = training.start(checkpoint, until)
         resumed_from = step if checkpoint else None
         progress = ProgressTracker(step=step, steps=until, resumed_from=resumed_from, config=config)
-        # A peer may have given it later steps.
-        progress.checkpoint = step_of(checkpoint) if checkpoint else None
+        # A peer may have given it later steps. A save on ps may hold more than its name says.
+        if checkpoint and config.num_worker_replicas > 1 and not config.num_ps_replicas:
+            progress.checkpoint = step_of(checkpoint)
         stop = stack.enter_context(signals.deferred())
         # Only from here: peers that wait for a node or an image are no stall.
         stack.enter_context(watchdog.watching(config.stall_timeout_secs, _TRAINING))

@@ -265,7 +265,7 @@ class CoordinatedTraining:
         return self._state.snapshot(self._step, self.position)
 
     def operations(self) -> Sequence[Any]:
-        return list(self._stepper.graph.get_operations())
+        return self._stepper.operations()
 
     def variables(self) -> list[Any]:
         return list(self._state.model.variables)

@@ -338,7 +338,7 @@ class MirroredTraining:
         return self._states[0].snapshot(self._step, self.position)
 
     def operations(self) -> Sequence[Any]:
-        return list(self._replicas.first.stepper.graph.get_operations()) if self._replicas else ()
+        return self._replicas.first.stepper.operations() if self._replicas else ()
 
     def variables(self) -> list[Any]:
         return list(self._states[0].model.variables)

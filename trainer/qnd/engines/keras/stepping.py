@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.adapter import keras_names, keras_seeds
+from qnd.adapter import keras_names, keras_seeds, tf_functions
 from qnd.inputs.iterators import batch_size_of
 from qnd.inputs.tuning import unconverted
 from qnd.keras_model import building, metrics
@@ -35,7 +35,10 @@ class Stepper:
         self.log_names: list[str] = []
         self._generators: list[Any] = []
         # In which the step was last traced.
-        self.graph: Any = None
+        self._graph: Any = None
+
+    def operations(self) -> list[Any]:
+        return tf_functions.operations_of_step(self._graph)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -55,7 +58,7 @@ class Stepper:
             return tf.stack(list(numbers.values())) if numbers else tf.zeros([0])
 
         def step(batch: Any) -> Any:
-            self.graph = tf.compat.v1.get_default_graph()
+            self._graph = tf.compat.v1.get_default_graph()
             return report(model.train_step(batch))
 
         report = unconverted(logged)
