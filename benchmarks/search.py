@@ -13,6 +13,7 @@ from figures import Figures
 from testbed import FASHION_MNIST
 
 import qnd_client
+from qnd_api.progress import ProgressLine, parse_line
 
 PROGRAM = Path(__file__).parent / "programs/tuned.py"
 GRID = {"RATE": [1e-4, 1e-3, 1e-2, 1e-1], "UNITS": [32, 128, 512], "DROPOUT": [0.0, 0.25, 0.5]}
@@ -30,20 +31,16 @@ def outcome(job: qnd_client.Job) -> tuple[int, float]:
     """Its steps, and the accuracy of its model, if it has completed."""
     status = job.wait()
     assert status.phase == "Succeeded", status.message
-    assert status.progress
     assert status.metrics
     values = " ".join(
         job.manifest()["spec"].get("set") or (status.trial.values if status.trial else ())
     )
-    print(
-        job.name,
-        status.reason,
-        status.progress.step,
-        status.metrics["accuracy"],
-        values,
-        flush=True,
-    )
-    return status.progress.step, status.metrics["accuracy"] * (status.reason == "Completed")
+    # A pruned trial trains on until it is stopped, and its status does not show that.
+    job.follow(tail=0)
+    lines = map(parse_line, job.logs().splitlines())
+    steps = max(each.step for each in lines if isinstance(each, ProgressLine))
+    print(job.name, status.reason, steps, status.metrics["accuracy"], values, flush=True)
+    return steps, status.metrics["accuracy"] * (status.reason == "Completed")
 
 
 def main() -> None:
@@ -65,6 +62,7 @@ def main() -> None:
                 spent += own
                 if accuracy >= max(accuracies):
                     share = spent / sum(steps)
+                if accuracy >= max(accuracies) or spent > sum(steps):
                     break
             for job in reversed(jobs):
                 job.delete()
