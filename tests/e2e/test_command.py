@@ -45,7 +45,7 @@ def test_from_init_to_inference_with_the_pulled_model(namespace, user, tmp_path)
 
     assert "pushed 2 files" in user("push", "spirals/data", "points").stdout
     submit = ["submit", "spirals/train.py", "--data=points:/data", "--follow"]
-    submit += ["--requirements=spirals/requirements.txt", "--", "--data_dir=/data"]
+    submit += ["--", "--data_dir=/data"]
     log = user(*submit).stdout
     assert "master-0 | quick and distributed" in log
     assert "train succeeded: finished at step 500" in log.splitlines()[-1]
