@@ -12,6 +12,8 @@ import pytest
 
 from training import (
     EXIT_SECONDS,
+    ROOT,
+    SAMPLE_FLAGS,
     STEPPING,
     command_line,
     free_ports,
@@ -185,3 +187,9 @@ def test_on_ps_a_worker_may_lead_and_may_be_the_only_one(tasks, workers, says):
 
     assert [task.wait() for task in job] == [0] * len(job), job[0].log
     assert says in job[0].log
+
+
+def test_tasks_with_one_core_each_train_on_ps(tasks):
+    flags = [SAMPLE_FLAGS[0], "--num_cores=1", "--train_steps=4", "--batch_size=8", "--filters=4"]
+    job = tasks.start_job(*flags, script=ROOT / "examples/fashion_keras.py", ps=1, workers=1)
+    assert succeed(job).result.step == 4

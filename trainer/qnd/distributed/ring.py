@@ -37,8 +37,10 @@ class Ring:
         if self.size == 1:
             return np.array(own)
         flat = np.ravel(own)
-        total, header = _aligned_like(flat), _HEADER.pack(label, flat.nbytes)
-        add = self._add_wholes if flat.nbytes * self.size <= _SMALL_BYTES else self._add_parts
+        is_small = flat.nbytes * self.size <= _SMALL_BYTES
+        total = np.empty_like(flat) if is_small else _aligned_like(flat)
+        add = self._add_wholes if is_small else self._add_parts
+        header = _HEADER.pack(label, flat.nbytes)
         try:
             with np.errstate(all="ignore"):  # Loss scaling expects overflows.
                 add(header, flat, total)

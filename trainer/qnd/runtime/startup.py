@@ -38,12 +38,20 @@ def _has_no_spare_core(config: RunConfig) -> bool:
     return (limit or os.cpu_count() or 1) <= 2
 
 
+def _inter_op_threads(config: RunConfig) -> int:
+    """0 is one for each core. With just one, a worker that starts its input waits for itself."""
+    if not config.num_ps_replicas:
+        return config.num_cores
+    limit = config.num_cores or as_step(os.environ.get("TF_NUM_INTEROP_THREADS"))
+    return max(2, limit or os.cpu_count() or 1)
+
+
 def session_config(config: RunConfig) -> Any:
     proto = v1.ConfigProto(
         allow_soft_placement=True,
         log_device_placement=config.log_device_placement,
         intra_op_parallelism_threads=config.num_cores,
-        inter_op_parallelism_threads=config.num_cores,
+        inter_op_parallelism_threads=_inter_op_threads(config),
     )
     proto.experimental.disable_thread_spinning = _has_no_spare_core(config)
     # Tasks on one machine may share a GPU.
@@ -62,7 +70,7 @@ def prepare(config: RunConfig) -> None:
     exits.end_start_up()
     meter.start()
     allocator.keep_freed_memory()
-    _limit_threads(config.num_cores)
+    _limit_threads(config)
     if folder := supervisor_link.parent_of_folders():
         tf_autograph.keep_files_in(folder)
     if wanted := as_step(os.environ.get(variables.GPUS)):
@@ -82,12 +90,13 @@ def _let_memory_grow() -> None:
         os.environ[gpus.GROWTH_VARIABLE] = "true"
 
 
-def _limit_threads(cores: int) -> None:
+def _limit_threads(config: RunConfig) -> None:
     """Size the process's pools, which whatever runs first would otherwise size for the machine."""
-    if cores:
-        with suppress(RuntimeError):  # The script has run an operation already.
-            tf.config.threading.set_intra_op_parallelism_threads(cores)
-            tf.config.threading.set_inter_op_parallelism_threads(cores)
+    with suppress(RuntimeError):  # The script has run an operation already.
+        if config.num_cores:
+            tf.config.threading.set_intra_op_parallelism_threads(config.num_cores)
+        if threads := _inter_op_threads(config):
+            tf.config.threading.set_inter_op_parallelism_threads(threads)
 
 
 def start_server(config: RunConfig) -> str:
