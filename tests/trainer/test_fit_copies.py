@@ -40,7 +40,7 @@ def test_the_result_follows_a_files_content(tmp_path, monkeypatch, part, act, fi
     events = [validated(1), saved(1, "first", part), validated(2), saved(2, "second", part)]
     act()
 
-    events += list(copies_of(events, ".", dict.fromkeys(map(str, Path().rglob("*")), ())))
+    events += list(copies_of(events, ".", sorted(map(str, Path().rglob("*")))))
 
     result = result_of(events, 2, os.path.exists)
     assert (result.source.file, result.metrics) == (file, {"loss": loss})

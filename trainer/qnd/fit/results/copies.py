@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qnd.fit.results.events import EventKind, ScriptEvent
-from qnd.fit.workdir.overlay import FileStamps
 
 
 def content_of(path: str) -> dict[str, Any]:
@@ -23,13 +22,13 @@ def content_of(path: str) -> dict[str, Any]:
 
 
 def copies_of(
-    events: Sequence[ScriptEvent], root: str, written: FileStamps
+    events: Sequence[ScriptEvent], root: str, written: Iterable[str]
 ) -> Iterator[ScriptEvent]:
     """A save for each of the `written` files that has the content of an earlier one."""
     saves = {x.digest: x for x in events if x.kind == EventKind.SAVE and x.digest}
     sizes = {each.size for each in saves.values()}
     known = {Path(each.file, each.part): each.digest for each in events if each.digest}
-    for name in sorted(written):
+    for name in written:
         with suppress(OSError):
             if (file := Path(root, name)).stat().st_size not in sizes:
                 continue

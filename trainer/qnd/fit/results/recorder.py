@@ -15,7 +15,7 @@ from qnd.fit import checksums
 from qnd.fit.reporting import StepCount
 from qnd.fit.results import copies
 from qnd.fit.results.events import EventKind, ScriptEvent, result_of, rows_of
-from qnd.fit.workdir.overlay import FileStamps, is_within
+from qnd.fit.workdir.overlay import FileStamps, differing, is_within
 from qnd.fit.workdir.workspace import Workspace
 from qnd.process import results
 from qnd.storage import history
@@ -97,7 +97,7 @@ class Recorder:
     def _add_copies(self) -> None:
         if any(each.digest for each in self._events):
             before, self._stamps = self._stamps, self._workspace.changes()
-            written = {name: x for name, x in self._stamps.items() if before.get(name) != x}
+            written = differing(before, self._stamps)
             self._events += list(copies.copies_of(self._events, self._root, written))
 
     def reported(self, metrics: dict[str, float]) -> None:
