@@ -29,7 +29,9 @@ def test_an_export_needs_little_more_than_the_model_and_has_its_outputs(
 ):
     def build():
         table = keras.layers.Embedding(ROWS, WIDTH)
-        model = keras.Sequential([keras.Input([], dtype="int64"), table, keras.layers.Dense(1)])
+        # It has weights but no sum, which a graph's fused kernel may round in another order.
+        head = keras.layers.PReLU("random_normal")
+        model = keras.Sequential([keras.Input([], dtype="int64"), table, head])
         model.compile(keras.optimizers.SGD(0.5, use_ema=use_ema), "mse")
         return model
 
@@ -40,7 +42,7 @@ def test_an_export_needs_little_more_than_the_model_and_has_its_outputs(
         growths.append(memory("VmHWM") - before)
 
     def rows():
-        return tf.data.Dataset.from_tensor_slices((IDS, np.ones([4, 1], "f")))
+        return tf.data.Dataset.from_tensor_slices((IDS, np.ones([4, WIDTH], "f")))
 
     growths = []
     monkeypatch.setattr(KerasEngine, "export", measured)
