@@ -956,7 +956,7 @@ spec:
                       so far.
                   prune:
                     type: boolean
-                    description: End the job early if it falls behind the median of those that have completed.
+                    description: End the job early if it falls behind the median of those that have ended.
                 required:
                 - name
                 - maxParallel

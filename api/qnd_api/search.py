@@ -57,9 +57,14 @@ def draw(job: TFQndJob, goal: Goal, others: Sequence[TFQndJob]) -> dict[str, str
 
 def is_hopeless(curve: dict[str, float], goal: Goal, others: Sequence[TFQndJob]) -> bool:
     pruner = optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS)
+    create = optuna.trial.create_trial
     with _quiet():
-        own = optuna.trial.create_trial(state=TrialState.RUNNING, intermediate_values=_steps(curve))
-        return pruner.prune(_study(goal, {}, others), own)
+        study = _study(goal, {}, others)
+        # Optuna counts only those that got past the median, which so rises until noise decides.
+        for pruned in study.get_trials(states=[TrialState.PRUNED]):
+            study.add_trial(create(value=0, intermediate_values=pruned.intermediate_values))
+        own = create(state=TrialState.RUNNING, intermediate_values=_steps(curve))
+        return pruner.prune(study, own)
 
 
 @contextmanager

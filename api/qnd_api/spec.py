@@ -291,7 +291,7 @@ class SweepSpec(CheckedModel):
     search: list[SearchAxis] | None = Field(default=None, min_length=1, max_length=32)
     """Drawn into status.trial.values when the job's turn comes, from the results so far."""
     prune: StrictBool | None = None
-    """End the job early if it falls behind the median of those that have completed."""
+    """End the job early if it falls behind the median of those that have ended."""
 
 
 def _has_distinct_mounts(spec: "JobSpec") -> bool:

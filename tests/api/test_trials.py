@@ -114,6 +114,18 @@ def test_a_trial_behind_the_median_of_its_epoch_is_pruned(completed, prune, loss
     assert any(task.running for task in world.tasks.values()) == (reason == "Running")
 
 
+def test_pruned_trials_count_so_that_the_median_is_not_that_of_the_best_alone():
+    lab = Lab(prune=True)
+    for loss in (1, 2, 3):
+        validate(world := lab.start(), 1, loss)
+        finish(world, loss=0)
+
+    for loss in (8, 9, 2.5, 3.5):
+        validate(lab.start(), 1, loss)
+
+    assert [each.status.reason == "Pruned" for each in lab.worlds[3:]] == [True, True, False, True]
+
+
 def test_a_pruned_trial_shows_the_step_at_which_it_stopped():
     world = Lab().start()
     world.status.phase, world.status.reason = Phase.SUCCEEDED, "Pruned"

@@ -66,7 +66,7 @@ def prune_if_hopeless(draft: PlanBuilder, siblings: Siblings) -> bool:
 
     if not search.is_hopeless(curve, goal, siblings()):
         return False
-    message = f"its {early.metric} was behind the median of the completed trials"
+    message = f"its {early.metric} was behind the median of the earlier trials"
     completion.end(draft, Phase.SUCCEEDED, PRUNED, f"{message} at step {status.metrics_step}")
     return True
 
