@@ -18,6 +18,7 @@ from qnd.contracts.data_position import EPOCH, DataPosition, Partitioning
 from qnd.inputs.epochs import ReaderState
 from qnd.inputs.source_fn import SourceFn
 from qnd.inputs.training_input import TrainingInput
+from qnd.process.errors import UserError
 from training import run_in_process, write_lines
 
 v1 = tf.compat.v1
@@ -132,6 +133,93 @@ def test_a_function_that_shuffles_by_itself_goes_on_in_its_first_epoch(epochs):
         saved = start.at(offsets)
 
     assert sorted(seen) == list(range(60))
+
+
+def lines(filenames):
+    return tf.data.TextLineDataset(filenames).map(tf.strings.to_number)
+
+
+def two_shuffles(filenames):
+    names = tf.data.Dataset.list_files(filenames)
+    return names.interleave(lines, cycle_length=2).shuffle(9).prefetch(2)
+
+
+OWN_SHUFFLES = [
+    two_shuffles,
+    lambda filenames: lines(filenames).shuffle(50).cache().shuffle(7, seed=3),
+    lambda filenames: lines(filenames).shuffle(50).cache(),
+    lambda filenames: lines(filenames).shuffle(50, reshuffle_each_iteration=False),
+]
+
+
+def own_shuffle(folder, function, sizes):
+    rows = itertools.count()
+    files = [write_lines(folder / str(n), itertools.islice(rows, s)) for n, s in enumerate(sizes)]
+    source = SourceFn(function=function, files=list(map(str, files)), epochs=7, batch_size=1)
+    return TrainingInput(source, qnd.RunConfig(tf_random_seed=1), {}, None)
+
+
+def read_from(feed, start, reader):
+    stream = feed.stream(ReaderState.of(start, reader)).dataset
+    return [(int(offset[0]), int(row[0])) for offset, row in stream.as_numpy_iterator()]
+
+
+@pytest.mark.parametrize("function", OWN_SHUFFLES)
+@pytest.mark.parametrize("sizes", [[9, 9, 5, 14], [30]], ids=["in-turn", "by-record"])
+@pytest.mark.thorough(after=2)
+def test_a_share_that_is_opened_in_a_later_epoch_has_the_order_of_its_own_shuffles(
+    tmp_path, capsys, function, sizes
+):
+    feed = own_shuffle(tmp_path, function, sizes)
+    start = feed.position(2)
+    undisturbed = read_from(feed, start, 1)
+    at = len(undisturbed) // 2
+
+    later = read_from(feed, start.at([undisturbed[at][0]] * 2), 1)
+
+    assert later == undisturbed[at + 1 :]
+    assert "lost its order" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sizes", [[9, 9, 5, 14], [30]], ids=["in-turn", "by-record"])
+@pytest.mark.thorough(after=1)
+def test_more_readers_show_the_rest_of_a_later_epoch_of_own_shuffles_once(tmp_path, sizes):
+    feed = own_shuffle(tmp_path, two_shuffles, sizes)
+    start, stop = feed.position(2), 3 * EPOCH + 4
+    before = [row for n in range(2) for offset, row in read_from(feed, start, n) if offset <= stop]
+
+    after = [row for n in range(3) for _, row in read_from(feed, start.at([stop] * 2).among(3), n)]
+
+    assert Counter(before + after) == dict.fromkeys(range(sum(sizes)), 7)
+
+
+def test_an_order_that_cannot_be_found_again_is_said_to_be_lost(tmp_path, capsys):
+    feed = own_shuffle(tmp_path, lambda filenames: lines(filenames).shuffle(9).repeat(2), [9])
+
+    feed.stream(ReaderState.of(feed.position(1).at([EPOCH + 1]), 0))
+
+    assert "lost its order" in capsys.readouterr().out
+
+
+def test_tasks_agree_on_the_order_of_a_dataset_that_the_script_has_shuffled_with_a_seed():
+    def share(reader, seed=1):
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([-1], [0]), 0)
+        rows = tf.data.Dataset.from_tensor_slices(range(30)).shuffle(30, seed)
+        rows = rows.map(lambda x: tf.numpy_function(np.int32, [x + table[x]], tf.int32))
+        for _ in range(reader):
+            next(iter(rows))
+        source = SourceFn(function=lambda: rows, epochs=2, batch_size=1)
+        feed = TrainingInput(source, qnd.RunConfig(tf_random_seed=1), {}, None)
+        return [row for _, row in read_from(feed, feed.position(2), reader)]
+
+    left, right = share(0), share(1)
+
+    first, second = left[:15] + right[:15], left[15:] + right[15:]
+    assert sorted(first) == sorted(second) == list(range(30))
+    assert first != second
+    tf.random.set_seed(None)
+    with pytest.raises(UserError, match="or with a seed"):
+        share(0, seed=None)
 
 
 def test_two_shuffles_of_a_function_keep_their_own_orders():

@@ -175,19 +175,22 @@ FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGK
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
 @pytest.mark.parametrize(
-    ("workers", "fewest", "epochs", "faults"),
+    ("workers", "fewest", "epochs", "faults", "shuffles"),
     [
-        (1, None, 5, [FOLLOWER, LEADER]),
-        (1, 0, 5, [FOLLOWER]),
-        (2, 1, 601, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER]),
-        (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"]),
+        (1, None, 5, [FOLLOWER, LEADER], False),
+        (1, 0, 5, [FOLLOWER], False),
+        (2, 1, 601, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER], False),
+        (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"], False),
+        (1, 0, 40, ["worker-0:after_sum:250:SIGKILL", "master-0:before_sum:700:SIGKILL"], True),
     ],
-    ids=["waiting", "alone", "covering", "notice"],
+    ids=["waiting", "alone", "covering", "notice", "own-shuffle"],
 )
 @pytest.mark.thorough(after=1)
 def test_from_keras_ends_as_plain_keras_whoever_is_there(
-    run, tmp_path, workers, fewest, epochs, faults
+    run, tmp_path, monkeypatch, workers, fewest, epochs, faults, shuffles
 ):
+    if shuffles:
+        monkeypatch.setenv("OWN_SHUFFLE", "1")
     options = [f"--workers={workers}", *[f"--min-workers={fewest}"] * (fewest is not None)]
     flags = ["--batch_size=8", "--seed=1", f"--num_epochs={epochs}"]
 
@@ -195,7 +198,7 @@ def test_from_keras_ends_as_plain_keras_whoever_is_there(
 
     others = "wait with the state" if fewest is None else "train on"
     assert f"has left: {workers} of {workers + 1} tasks {others}" in log
-    assert log.count("loading the rows") <= log.count("the script starts")
+    assert shuffles or log.count("loading the rows") <= log.count("the script starts")
     assert set(weights(tmp_path / "output")["counting/seen"]) == {epochs}
     assert draws_a_dense_layer(tmp_path / "output")
     model = trained_by_keras(workers + 1, epochs)

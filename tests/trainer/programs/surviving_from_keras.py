@@ -36,7 +36,9 @@ def build():
 
 def rows():
     logs.say("loading the rows")
-    return np.arange(len(x), dtype="float32"), np.tanh(x.sum(1, keepdims=True))
+    arrays = np.arange(len(x), dtype="float32"), np.tanh(x.sum(1, keepdims=True))
+    is_own = "OWN_SHUFFLE" in os.environ
+    return tf.data.Dataset.from_tensor_slices(arrays).shuffle(100) if is_own else arrays
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from qnd.adapter import tf_datasets
 from qnd.adapter.capability import needed_to
 
 _needed = needed_to("decode only a task's own rows")
+_needed_to_share = needed_to("share a dataset that was shuffled outside its input function")
 # A shuffle's state is found in its graph, which holds a copy of all data behind it.
 _MAX_COPIED_BYTES = 256 << 20
 
@@ -48,12 +49,12 @@ def passing_on(dataset: Any) -> Stage | None:
     for name in ("repeat", "take", "skip"):
         if _is(dataset, f"_{name.title()}Dataset"):
             return lambda other: getattr(other, name)(dataset._count)
-    if _is(dataset, "_ShuffleDataset") and _bytes_behind(dataset) <= _MAX_COPIED_BYTES:
+    if _is(dataset, "_ShuffleDataset") and bytes_behind(dataset) <= _MAX_COPIED_BYTES:
         return lambda other: _shuffled_like(dataset, other)
     return None
 
 
-def _bytes_behind(dataset: Any) -> int:
+def bytes_behind(dataset: Any) -> int:
     def size(tensor: Any) -> Any:
         if tensor.dtype == tf.string:
             return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
@@ -91,3 +92,22 @@ def standing_for(dataset: Any, original: Any) -> Any:
     made = dataset_ops._VariantDataset(dataset._variant_tensor, dataset.element_spec)
     made._inputs, made._kept = lambda: [original], dataset
     return made
+
+
+@_needed_to_share
+def has_seed(shuffle: Any) -> bool:
+    return bool(shuffle._seed or shuffle._seed2)
+
+
+@_needed_to_share
+def with_new_shuffles(dataset: Any) -> Any:
+    """A copy whose shuffles begin at their first order."""
+    from tensorflow.python.data.ops import dataset_ops
+
+    graph = tf_datasets.graph_of(dataset)
+    generators = {node.input[-1] for node in graph.node if node.op == "ShuffleDatasetV3"}
+    for node in (node for node in graph.node if node.name in generators):
+        node.op = "DummySeedGenerator"
+        node.ClearField("attr")
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return standing_for(dataset_ops._VariantDataset(variant, dataset.element_spec), dataset)

@@ -3,7 +3,7 @@
 Each comes with the offset that the reader has reached once it has shown it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -39,9 +39,13 @@ class Sharder(Protocol):
     # These are known once shares have been asked for.
     may_be_endless: bool
     shuffles_itself: bool
+    has_lost_order: bool
 
-    def among(self, readers: int, needed: set[int], *, afresh: bool = False) -> ShardFn:
-        """Reading shares that are made `afresh` has no effect on any others."""
+    def among(self, readers: int, needed: Mapping[int, int], *, afresh: bool = False) -> ShardFn:
+        """For each share that is `needed`, it is told the epochs before that is first read.
+
+        Reading shares that are made `afresh` has no effect on any others.
+        """
 
 
 def shuffled(dataset: Any, capacity: Any, seed: Any) -> Any:
@@ -60,7 +64,6 @@ class Epochs:
         *earlier, now = self._position.partitionings
         readers = len(now.offsets)
         share = self._sharder.among(readers, self._needed(now))
-        self._warn_of_own_order()
         reader, offset = _long(self._reader_state.reader), _long(self._reader_state.offset)
         first = tf.maximum(offset // EPOCH, now.start)
         stream = Dataset.range(first, self._position.end_epoch).flat_map(
@@ -71,10 +74,11 @@ class Epochs:
             done = tf.where(is_due, offset % EPOCH, 0)
             left = self._left_by(earlier).shard(readers, reader).skip(self._skippable(done))
             stream = _if(is_due, left.enumerate(offset + 1)).concatenate(stream)
+        self._warn_of_own_order()
         if self._position.epochs is not None:
             return stream
         # An empty share must end the stream, not spin through its epochs.
-        aside = self._sharder.among(readers, self._needed(now), afresh=True)
+        aside = self._sharder.among(readers, dict.fromkeys(self._needed(now), 0), afresh=True)
         first_element = Dataset.from_tensors(self._share_of(reader, first, readers)).flat_map(
             unconverted(lambda number: aside(number, first, None).take(1))
         )
@@ -86,24 +90,35 @@ class Epochs:
         return min(self._needed(self._position.partitionings[-1]))
 
     def _warn_of_own_order(self) -> None:
-        position = self._position
-        is_later = (
-            max(position.offsets) > (position.first_epoch + 1) * EPOCH
-            or position.partitionings[0].start > position.first_epoch
-        )
-        if self._sharder.shuffles_itself and position.is_within_an_epoch and is_later:
+        position, sharder = self._position, self._sharder
+        *earlier, now = position.partitionings
+        is_later = max(position.offsets) > (position.first_epoch + 1) * EPOCH
+        is_later |= position.partitionings[0].start > position.first_epoch
+        is_unknown = is_later and not isinstance(self._reader_state.reader, int)
+        # What was left of two epochs is read from shuffles that not all readers move on.
+        spans_epochs = any(each.end - _first_unfinished(each) > 1 for each in earlier)
+        is_lost = sharder.has_lost_order or is_unknown or spans_epochs
+        # Only eager tasks survive each other, and so have kept an order that this one has lost.
+        matters = position.is_within_an_epoch or (tf.executing_eagerly() and len(now.offsets) > 1)
+        if sharder.shuffles_itself and is_lost and matters:
             logs.say_once(
                 "the input function's own shuffle has lost its order, so from here an epoch may "
                 "show some rows twice and others not: leave shuffling to qnd"
             )
 
-    def _needed(self, partitioning: Partitioning) -> set[int]:
+    def _needed(self, partitioning: Partitioning) -> dict[int, int]:
         readers, reader = len(partitioning.offsets), self._reader_state.reader
         if not isinstance(reader, int):
-            return set(range(readers))
+            return dict.fromkeys(range(readers), 0)
         first = max(partitioning.start, self._reader_state.offset // EPOCH)
         last = max(first + 1, min(self._position.end_epoch, first + readers))
-        return {self._share_of(reader, epoch, readers) for epoch in range(first, last)}
+        return {
+            self._share_of(reader, epoch, readers): self._epochs_before(epoch)
+            for epoch in reversed(range(first, last))
+        }
+
+    def _epochs_before(self, epoch: int) -> int:
+        return max(0, epoch - self._position.first_epoch)
 
     def _share_of(self, reader: Any, epoch: Any, readers: int) -> Any:
         return (reader + epoch) % readers if self._source.takes_turns(readers) else reader
@@ -121,7 +136,9 @@ class Epochs:
         """What the last of these has not shown of the epochs that it had begun."""
         *earlier, last = partitionings
         readers, offsets = len(last.offsets), _long(last.offsets)
-        share = self._sharder.among(readers, set(range(readers)), afresh=True)
+        first = _first_unfinished(last)
+        needed = dict.fromkeys(range(readers), self._epochs_before(first))
+        share = self._sharder.among(readers, needed, afresh=True)
 
         def of_epoch(epoch: Any) -> Any:
             def of_reader(reader: Any) -> Any:
@@ -133,7 +150,6 @@ class Epochs:
             reached = (last.start - 1) * EPOCH + number // readers
             return reached >= tf.gather(offsets, number % readers)
 
-        first = max(last.start, min(last.offsets) // EPOCH)
         left = Dataset.range(first, last.end).flat_map(unconverted(of_epoch))
         if earlier:
             left = (
@@ -150,6 +166,10 @@ class Epochs:
         ):
             logs.say_once("the input may have no end and is too far on to skip: it starts again")
         return tf.where(done > limit, _long(0), done)
+
+
+def _first_unfinished(partitioning: Partitioning) -> int:
+    return max(partitioning.start, min(partitioning.offsets) // EPOCH)
 
 
 def _if(condition: Any, dataset: Any) -> Any:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import pickle
 import random
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -18,6 +17,7 @@ import tensorflow as tf
 from qnd.adapter import tf_datasets
 from qnd.inputs import in_memory, remote_files
 from qnd.inputs.epochs import ShardFn, shuffled
+from qnd.inputs.own_shuffles import OwnShuffles
 from qnd.inputs.py_datasets import PyBatches
 from qnd.inputs.queue_conversion import ConvertedReader
 from qnd.inputs.source import Source
@@ -34,12 +34,12 @@ _MAY_NOT_END = re.compile("Repeat|Generator|Random|Counter|Scan")
 class RecordSharder:
     """The unparsed records of a converted function's files."""
 
-    may_be_endless = shuffles_itself = False
+    may_be_endless = shuffles_itself = has_lost_order = False
 
     def __init__(self, source: Source, converted: ConvertedReader) -> None:
         self._source, self._converted = source, converted
 
-    def among(self, readers: int, needed: set[int], *, afresh: bool = False) -> ShardFn:
+    def among(self, readers: int, needed: Mapping[int, int], *, afresh: bool = False) -> ShardFn:
         source = self._source
         files = tf.constant([os.fsencode(file) for file in source.files or ()])
         by_record = source.shares_by_record(readers)
@@ -69,7 +69,8 @@ class ResultSharder:
     def __init__(self, source: Source, seed: int) -> None:
         self._source, self._seed = source, seed
         self._results: dict[tuple[str, ...], Any] = {}
-        self.may_be_endless = self.shuffles_itself = False
+        self._shuffles = OwnShuffles(seed)
+        self.may_be_endless = self.shuffles_itself = self.has_lost_order = False
 
     @property
     def results(self) -> list[Any]:
@@ -89,7 +90,10 @@ class ResultSharder:
         arguments = {"filenames": list(files)} if files else {}
         call = functools.partial(self._source.call, **arguments)
         drawn = _drawn()
-        with tf.init_scope() if self._source.gives_arrays else nullcontext(), one_order(self._seed):
+        with (
+            tf.init_scope() if self._source.gives_arrays else nullcontext(),
+            self._shuffles.seeding(),
+        ):
             returned = call()
         if isinstance(returned, keras.utils.PyDataset) and _drawn() != drawn:
             with seeded_python(self._seed):  # It shuffles as it is made, which all must do alike.
@@ -102,20 +106,26 @@ class ResultSharder:
             stages = " ".join(tf_datasets.stages_of(returned))
             self.may_be_endless |= is_unbounded and bool(_MAY_NOT_END.search(stages))
             self.shuffles_itself |= "Shuffle" in stages
-            return returned
+            is_shared = self._source.shares_by_record(self._source.shards)
+            return self._shuffles.as_in_all_tasks(returned) if is_shared else returned
         if isinstance(returned, keras.utils.PyDataset):
             return PyBatches(returned, self._seed)
         is_arrays = in_memory.is_arrays(returned) and not self._source.is_plain
         return in_memory.Arrays(returned) if is_arrays else returned
 
-    def among(self, readers: int, needed: set[int], *, afresh: bool = False) -> ShardFn:
+    def among(self, readers: int, needed: Mapping[int, int], *, afresh: bool = False) -> ShardFn:
         source = self._source
         is_one = source.shares_by_record(readers) or source.files is None
+        # A reader that takes turns comes to each share's files once in so many epochs.
+        period = readers if source.takes_turns(readers) and not is_one else 1
         results = {n: self.result(n, readers) for n in ([0] if is_one else sorted(needed))}
         if afresh and self.shuffles_itself:
             # Each pass over such a dataset changes the order of the next.
             results = {n: self._call(source.files_of(n, readers)) for n in sorted(needed)}
             is_one = False
+        for n, result in results.items() if self.shuffles_itself else ():
+            passes = (min(needed.values()) if is_one else needed[n]) // period
+            self.has_lost_order |= not self._shuffles.pass_over(result, passes)
 
         def share(number: Any, epoch: Any, seed: Any) -> Any:
             parts = [
@@ -151,8 +161,3 @@ def _drawn() -> Any:
 def _mixed(source: Source, dataset: Any, capacity: Any, seed: Any) -> Any:
     is_wanted = source.shuffles and source.batch_inputs and seed is not None
     return shuffled(dataset, capacity, seed) if is_wanted else dataset
-
-
-def one_order(seed: int) -> AbstractContextManager[Any]:
-    """Have the user's own unseeded shuffles come out the same in each task, and after a restart."""
-    return tf_datasets.seeding_shuffles(itertools.count(seed % 2**30))

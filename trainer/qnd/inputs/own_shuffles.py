@@ -1,0 +1,76 @@
+"""The shuffles in an input function's datasets, which each pass moves on to their next order."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import tensorflow as tf
+
+from qnd.adapter import tf_datasets, tf_pipelines
+from qnd.inputs.tuning import unconverted
+from qnd.process.errors import UserError
+
+Dataset = tf.data.Dataset
+# A copy of a dataset passes through one protocol buffer.
+_MAX_COPIED_BYTES = 2 * 10**9
+
+
+class OwnShuffles:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed % 2**30
+        self._made: list[Any] = []
+
+    @contextmanager
+    def seeding(self) -> Iterator[None]:
+        """For the function's call: those with no seed are the same in each task and each run."""
+        with (
+            tf_datasets.seeding_shuffles(itertools.count(self._seed)),
+            tf_datasets.noting_shuffles(self._made.append),
+        ):
+            yield
+
+    def as_in_all_tasks(self, dataset: Any) -> Any:
+        """One that the script has shuffled earlier may have moved on in some tasks only."""
+        shuffles = list(filter(_is_shuffle, tf_datasets.datasets_behind(dataset)))
+        if self._has_made(shuffles) or not tf.executing_eagerly():
+            return dataset
+        has_seeds = all(map(tf_pipelines.has_seed, shuffles))
+        if has_seeds and tf_pipelines.bytes_behind(dataset) <= _MAX_COPIED_BYTES:
+            with suppress(tf.errors.OpError):
+                return tf_pipelines.with_new_shuffles(dataset)
+        raise UserError(
+            "the input function's dataset was shuffled outside it, so the tasks cannot agree on "
+            f"its order: call shuffle() within the function{'' if has_seeds else ', or with a seed'}"
+        )
+
+    def pass_over(self, dataset: Any, passes: int) -> bool:
+        """Leave it as so many passes would, and read nothing. Returns whether that can be done."""
+        shuffles = _moved_by_a_pass(dataset) if passes else []
+        if not shuffles:
+            return shuffles is not None
+        if not (tf.executing_eagerly() and self._has_made(shuffles)):
+            return False
+        # It makes an iterator over each of its datasets, and with no choices it reads none.
+        started = Dataset.choose_from_datasets(
+            [each.map(unconverted(lambda *_: 0)) for each in shuffles], Dataset.range(0)
+        )
+        list(Dataset.range(passes).flat_map(unconverted(lambda _: started)))
+        return True
+
+    def _has_made(self, shuffles: Sequence[Any]) -> bool:
+        return set(map(id, shuffles)) <= set(map(id, self._made))
+
+
+def _is_shuffle(dataset: Any) -> bool:
+    return "Shuffle" in type(dataset).__name__
+
+
+def _moved_by_a_pass(dataset: Any) -> list[Any] | None:
+    """Apart from the first, which fills the caches. None if some move more than once."""
+    kind = type(dataset).__name__
+    inner = [] if "Cache" in kind else list(map(_moved_by_a_pass, tf_datasets.inputs_of(dataset)))
+    found = [each for some in inner for each in some or ()]
+    if None in inner or (found and "Repeat" in kind):
+        return None
+    return [dataset, *found] if _is_shuffle(dataset) else found
