@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from figures import Figures
+from figures import Figures, Target
 from processes import run_job
 from testbed import ROOT, write_fashion_mnist
 
@@ -57,9 +57,20 @@ class Track:
             return run_job(command, folder=folder).peak_mebibytes[0]
 
 
+def beside_the_bare_step(figures: Figures, track: Track, others: dict[str, list[str]]) -> Target:
+    bare = track.peer("bare_step", 6000)
+    alone = {"qnd": track.qnd(DENSE, 6000), "bare step": bare}
+    alone["bare step on one thread"] = ["env", "TF_NUM_INTRAOP_THREADS=1", *bare]
+    track.race("alone", alone | others)
+    return "alone, over the bare step", figures.ratio("alone: qnd", "alone: bare step"), ">=", 0.85
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--old-python", required=True, help="a Python with tensorflow-cpu 2.15")
+    parser.add_argument(
+        "--old-python",
+        help="one with tensorflow-cpu 2.15; without it, only the bare step is a peer",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
@@ -68,10 +79,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as data:
         write_fashion_mnist(Path(data))
         track = Track(figures, Path(data))
+        if not old:
+            figures.report([beside_the_bare_step(figures, track, {})], options.json)
+            return
         qnd, peer = track.qnd, track.peer
-        alone = {"qnd": qnd(DENSE, 6000), "Estimator": peer("estimator", 6000, old)}
-        alone |= {"Keras": peer("keras_dense", 6000), "bare step": peer("bare_step", 6000)}
-        track.race("alone", alone)
+        others = {"Estimator": peer("estimator", 6000, old), "Keras": peer("keras_dense", 6000)}
+        over_the_bare_step = beside_the_bare_step(figures, track, others)
         on_ps = {"qnd": qnd(DENSE, 1500), "Estimator": peer("estimator", 1500, old)}
         track.race("ps", on_ps | {"bare session": peer("bare_session", 1500)}, ["ps", "worker"])
         track.race("CNN", {"qnd": qnd(CNN, 800), "fit": peer("keras_cnn", 800)})
@@ -85,7 +98,7 @@ def main() -> None:
     targets = [
         ("alone, over the 2.15 Estimator", ratio("alone: qnd", "alone: Estimator"), ">=", 6),
         ("alone, over tuned Keras", ratio("alone: qnd", "alone: Keras"), ">=", 1.15),
-        ("alone, over the bare step", ratio("alone: qnd", "alone: bare step"), ">=", 0.7),
+        over_the_bare_step,
         ("on ps, over the 2.15 Estimator", ratio("ps: qnd", "ps: Estimator"), ">=", 3),
         ("on ps, over a bare session", ratio("ps: qnd", "ps: bare session"), ">=", 0.9),
         ("CNN, over tuned fit", ratio("CNN: qnd", "CNN: fit"), ">=", 1),

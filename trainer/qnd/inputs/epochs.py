@@ -59,21 +59,24 @@ class Epochs:
         self._source, self._sharder, self._reader_state = source, sharder, reader_state
         self._position = reader_state.position
 
-    def with_offsets(self) -> Any:
-        """A dataset of (offset, element)."""
+    def with_offsets(self, at_once: int | None = None) -> Any:
+        """A dataset of (offset, element), or of vectors with up to so many of each.
+
+        Each stage costs as much for one small element as for such a vector.
+        """
         *earlier, now = self._position.partitionings
         readers = len(now.offsets)
         share = self._sharder.among(readers, self._needed(now))
         reader, offset = _long(self._reader_state.reader), _long(self._reader_state.offset)
         first = tf.maximum(offset // EPOCH, now.start)
         stream = Dataset.range(first, self._position.end_epoch).flat_map(
-            unconverted(lambda epoch: self._unread(share, readers, reader, offset, epoch))
+            unconverted(lambda epoch: self._unread(share, readers, reader, offset, epoch, at_once))
         )
         if earlier:
             is_due = offset < _long(now.start * EPOCH)
             done = tf.where(is_due, offset % EPOCH, 0)
             left = self._left_by(earlier).shard(readers, reader).skip(self._skippable(done))
-            stream = _if(is_due, left.enumerate(offset + 1)).concatenate(stream)
+            stream = _if(is_due, _numbered(left, offset + 1, at_once)).concatenate(stream)
         self._warn_of_own_order()
         if self._position.epochs is not None:
             return stream
@@ -123,14 +126,22 @@ class Epochs:
     def _share_of(self, reader: Any, epoch: Any, readers: int) -> Any:
         return (reader + epoch) % readers if self._source.takes_turns(readers) else reader
 
-    def _unread(self, share: ShardFn, readers: int, reader: Any, offset: Any, epoch: Any) -> Any:
+    def _unread(
+        self,
+        share: ShardFn,
+        readers: int,
+        reader: Any,
+        offset: Any,
+        epoch: Any,
+        at_once: int | None = None,
+    ) -> Any:
         """What a reader at this offset has yet to show of this epoch."""
         number = self._share_of(reader, epoch, readers)
         done = tf.where(tf.equal(epoch, offset // EPOCH), offset % EPOCH, 0)
         skipped = tf.where(epoch > self._position.first_epoch, done, self._skippable(done))
         seed = (self._position.seed % 2**31) * 1_000_003 + epoch * 4099 + number
-        unread = share(number, epoch, seed).skip(skipped).enumerate(epoch * EPOCH + done + 1)
-        return _if(epoch >= offset // EPOCH, unread)
+        unread = share(number, epoch, seed).skip(skipped)
+        return _if(epoch >= offset // EPOCH, _numbered(unread, epoch * EPOCH + done + 1, at_once))
 
     def _left_by(self, partitionings: list[Partitioning]) -> Any:
         """What the last of these has not shown of the epochs that it had begun."""
@@ -170,6 +181,16 @@ class Epochs:
 
 def _first_unfinished(partitioning: Partitioning) -> int:
     return max(partitioning.start, min(partitioning.offsets) // EPOCH)
+
+
+def _numbered(elements: Any, first: Any, at_once: int | None) -> Any:
+    if not at_once:
+        return elements.enumerate(first)
+
+    def number(chunks_before: Any, chunk: Any) -> tuple[Any, Any]:
+        return first + chunks_before * at_once + tf.range(tf.size(chunk, tf.int64)), chunk
+
+    return elements.batch(at_once).enumerate().map(unconverted(number))
 
 
 def _if(condition: Any, dataset: Any) -> Any:

@@ -39,9 +39,10 @@ class OwnShuffles:
         if has_seeds and tf_pipelines.bytes_behind(dataset) <= _MAX_COPIED_BYTES:
             with suppress(tf.errors.OpError):
                 return tf_pipelines.with_new_shuffles(dataset)
+        other_way = "" if has_seeds else ", or with a seed"
         raise UserError(
             "the input function's dataset was shuffled outside it, so the tasks cannot agree on "
-            f"its order: call shuffle() within the function{'' if has_seeds else ', or with a seed'}"
+            f"its order: call shuffle() within the function{other_way}"
         )
 
     def pass_over(self, dataset: Any, passes: int) -> bool:

@@ -68,7 +68,7 @@ def build(source: Source, reader_state: ReaderState) -> Any:
     except NotConvertibleError as error:
         reason = str(error)
     else:
-        records = Epochs(source, RecordSharder(source, converted), reader_state).with_offsets()
+        records = Epochs(source, RecordSharder(source, converted), reader_state)
         return _stream(source, _parse(source, converted, records))
     _tell(source, f"{reason}, so it runs on queues, which is slower than tf.data")
     return queues.read(source)
@@ -116,7 +116,7 @@ def _from_dataset(source: Source, elements: Any, users: Any) -> Stream:
     return _stream(source, batches, hint)
 
 
-def _parse(source: Source, converted: ConvertedReader, records: Any) -> Any:
+def _parse(source: Source, converted: ConvertedReader, records: Epochs) -> Any:
     try:
         if not source.batch_inputs:
             raise NotVectorizableError("makes its own batches")
@@ -124,12 +124,13 @@ def _parse(source: Source, converted: ConvertedReader, records: Any) -> Any:
     except NotVectorizableError as error:
         _tell(source, f"{error}, so it runs on each record by itself")
         parse = converted.parser()
-        return _batches(source, _map(source, records, lambda offset, x: (offset, parse(x))))
+        parsed = _map(source, records.with_offsets(), lambda offset, x: (offset, parse(x)))
+        return _batches(source, parsed)
     _tell(source, "runs on whole batches")
     example_bytes = sum(t.shape.num_elements() * t.dtype.size for t in converted.outputs)
     at_once = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // max(example_bytes, 1))
     size = source.batch_size
-    chunks = records.batch(size * max(1, at_once // size))
+    chunks = records.with_offsets(size * max(1, at_once // size))
     parsed = _map(source, chunks, lambda offsets, chunk: (offsets, parse_batch(chunk)))
     # An endless input has no remainder. Saying so fixes the shapes, which makes each step cheaper.
     return parsed.prefetch(1).rebatch(size, drop_remainder=source.epochs is None)

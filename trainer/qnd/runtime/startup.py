@@ -1,6 +1,7 @@
 """This process's TensorFlow runtime: its threads, its devices and its server."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,25 +33,29 @@ LOST_PEER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Deadl
 _servers: dict[int, Any] = {}
 
 
+def _threads(config: RunConfig, pool: str) -> int:
+    """The size of TensorFlow's INTRAOP or INTEROP pool."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return config.num_cores or as_step(os.environ.get(f"TF_NUM_{pool}_THREADS")) or cores or 1
+
+
 def _has_no_spare_core(config: RunConfig) -> bool:
     """Then an idle thread that spins takes its turn from the input, or from another operation."""
-    limit = config.num_cores or as_step(os.environ.get("TF_NUM_INTRAOP_THREADS"))
-    return (limit or os.cpu_count() or 1) <= 2
+    return _threads(config, "INTRAOP") <= 2
 
 
 def _inter_op_threads(config: RunConfig) -> int:
     """0 is one for each core. With just one, a worker that starts its input waits for itself."""
-    if not config.num_ps_replicas:
-        return config.num_cores
-    limit = config.num_cores or as_step(os.environ.get("TF_NUM_INTEROP_THREADS"))
-    return max(2, limit or os.cpu_count() or 1)
+    return max(2, _threads(config, "INTEROP")) if config.num_ps_replicas else config.num_cores
 
 
-def session_config(config: RunConfig) -> Any:
+def session_config(config: RunConfig, *, is_step_small: bool = False) -> Any:
+    """Of two cores, a small step leaves one to its input: waking a thread costs it more."""
+    has_one_thread = is_step_small and _has_no_spare_core(config)
     proto = v1.ConfigProto(
         allow_soft_placement=True,
         log_device_placement=config.log_device_placement,
-        intra_op_parallelism_threads=config.num_cores,
+        intra_op_parallelism_threads=1 if has_one_thread else config.num_cores,
         inter_op_parallelism_threads=_inter_op_threads(config),
     )
     proto.experimental.disable_thread_spinning = _has_no_spare_core(config)
@@ -80,6 +85,8 @@ def prepare(config: RunConfig) -> None:
     tf_context.before_context_starts(_let_memory_grow)
     if _has_no_spare_core(config):
         tf_context.before_context_starts(tf_context.stop_threads_spinning)
+        # Or the first session would size the pool of all later ones. The script need not see it.
+        os.putenv("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
 
 
 def _let_memory_grow() -> None:

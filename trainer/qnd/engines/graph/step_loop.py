@@ -7,6 +7,7 @@ body is a copy of the step's operations, which uses the same variables, tables a
 import math
 import statistics
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +21,9 @@ _CANNOT_BE_COPIED = {*operations.TF1_ONLY, "Placeholder"}
 _MAX_COPIED_VALUES = 1024
 _SHARED_POOL, _CALLING_THREAD = 0, -1
 _TRIALS = 8
+# Measured on a dense model: with larger tensors, a second thread in each operation begins to pay.
+_SMALL_VALUES = 1 << 17
+_GUESSED_SIZE = 128
 
 
 class StepLoop:
@@ -83,6 +87,20 @@ def make_loop(
         key=lambda op: (bool(op.inputs or op.control_inputs), op not in timing),
     )
     return StepLoop(ordered, *fetches)
+
+
+def is_small(loss: Any, variables: Iterable[Any]) -> bool:
+    """Whether the step's variables and the tensors of its forward pass all are."""
+
+    def values(shape: Any) -> float:
+        if shape.rank is None:
+            return math.inf
+        return math.prod(_GUESSED_SIZE if size is None else size for size in shape)
+
+    ops = operations.ancestors(loss.op)
+    tensors = [*variables, *(x for op in ops for x in op.outputs if x.dtype.is_floating)]
+    is_opaque = any(map(operations.calls_function, ops))
+    return not is_opaque and all(values(each.shape) <= _SMALL_VALUES for each in tensors)
 
 
 def _is_shared(op: Any) -> bool:

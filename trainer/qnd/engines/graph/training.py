@@ -14,7 +14,7 @@ from qnd.contracts.engine import EXCHANGE, INPUT, Snapshot, Steps
 from qnd.engines.graph import resuming, warm_start
 from qnd.engines.graph.hooks import HookRunner
 from qnd.engines.graph.model import GraphModel
-from qnd.engines.graph.step_loop import make_loop
+from qnd.engines.graph.step_loop import is_small, make_loop
 from qnd.inputs.epochs import ReaderState
 from qnd.process.errors import UserError
 from qnd.runtime import operations, startup, step_timing
@@ -72,9 +72,10 @@ class SessionTraining:
             self._has_nan = {
                 v.op.name: _has_nan(v) for v in v1.global_variables() if v.dtype.is_floating
             }
-        self._session = DroppableSession(
-            target, model.graph, session_config or startup.session_config(config)
-        )
+            session_config = session_config or startup.session_config(
+                config, is_step_small=is_small(model.loss, v1.global_variables())
+            )
+        self._session = DroppableSession(target, model.graph, session_config)
 
     def start(self, checkpoint: str | None, until: int | None) -> int:
         for table in self._model.tables.values():
