@@ -59,16 +59,15 @@ def follow(jobs: Sequence[qnd_client.Job], budget: float) -> list[tuple[int, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--searches", type=int, default=3, help="each draws other values")
-    parser.add_argument("--small", action="store_true", help="use only the 10,000 test images")
     options = parser.parse_args()
-    figures, given = Figures(options.searches), {"SMALL": options.small}
+    figures = Figures(options.searches)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ |= {"FASHION_MNIST": FASHION_MNIST, "XDG_STATE_HOME": f"{folder}/.state"}
         shutil.copy(PROGRAM, ".")
-        grid = start("grid", sweep=GRID, set=given)
+        grid = start("grid", sweep=GRID)
         total = len(grid) * outcome(grid[0])[0]
         search = {"sweep": RANGES, "trials": TRIALS, "goal": "max:accuracy", "prune": True}
-        sweeps = [start(f"search-{n}", set=given, **search) for n in range(options.searches)]
+        sweeps = [start(f"search-{n}", **search) for n in range(options.searches)]
         with ThreadPoolExecutor(len(sweeps)) as pool:
             followed = pool.map(follow, sweeps, itertools.repeat(TARGET * total))
             best = max(accuracy for _, accuracy in follow(grid, total))

@@ -11,22 +11,20 @@ RATE = 0.001
 UNITS = 128
 DROPOUT = 0.0
 EPOCHS = 10
-SMALL = False
 
 
-def read(name, header_bytes, rows):
+def read(name, header_bytes):
     content = gzip.decompress(Path(os.environ["FASHION_MNIST"], name).read_bytes())
-    return np.frombuffer(content, np.uint8, offset=header_bytes).reshape(rows, -1)
+    return np.frombuffer(content, np.uint8, offset=header_bytes).reshape(60_000, -1)
 
 
-part, rows, held_out = ("t10k", 10_000, 0.3) if SMALL else ("train", 60_000, 1 / 6)
-x = read(f"{part}-images-idx3-ubyte.gz", 16, rows) / np.float32(255)
-y = read(f"{part}-labels-idx1-ubyte.gz", 8, rows)
+x = read("train-images-idx3-ubyte.gz", 16) / np.float32(255)
+y = read("train-labels-idx1-ubyte.gz", 8)
 keras.utils.set_random_seed(0)
 layers = keras.layers
 model = keras.Sequential(
     [layers.Dense(UNITS, "relu"), layers.Dropout(DROPOUT), layers.Dense(10, "softmax")]
 )
 model.compile(keras.optimizers.Adam(RATE), "sparse_categorical_crossentropy", metrics=["accuracy"])
-model.fit(x, y, batch_size=128, epochs=EPOCHS, validation_split=held_out, verbose=0)
+model.fit(x, y, batch_size=128, epochs=EPOCHS, validation_split=1 / 6, verbose=0)
 model.save("model.keras")
