@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from cluster import wait_until
 from command import User
@@ -42,6 +43,7 @@ model.save("model.keras")""",
 ]
 
 
+@pytest.mark.thorough
 def test_a_notebook_trains_in_a_locked_down_image_and_keeps_its_versions_through_a_fault(
     namespace, store, tmp_path
 ):

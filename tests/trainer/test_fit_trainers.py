@@ -87,7 +87,7 @@ def test_each_trainer_has_its_rank_and_all_end_as_plain_keras(start, plain, tmp_
     assert_ends_as(plain, tmp_path)
 
 
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("counts", "victim", "codes"), [([2], 1, [-9]), ([1, 2], 2, [75, -9])], ids=str
 )

@@ -20,6 +20,7 @@ from training import (
 )
 
 
+@pytest.mark.thorough
 def test_the_example_trains_with_an_early_and_a_late_worker(tmp_path: Path) -> None:
     master_host, ps_host, *workers = (f"localhost:{port}" for port in free_ports(4))
     args = [
