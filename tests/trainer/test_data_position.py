@@ -57,6 +57,10 @@ def numbers_in(filenames):
     return np.int32([line for name in filenames for line in Path(name).read_text().split()])
 
 
+def lines(filenames):
+    return tf.data.TextLineDataset(filenames).map(tf.strings.to_number)
+
+
 def generator(filenames):
     yield from numbers_in(filenames)
 
@@ -78,7 +82,7 @@ class Batches(keras.utils.PyDataset):
 
 STYLES = [
     lambda queue: tf.strings.to_number(v1.TextLineReader().read(queue)[1], tf.int32),
-    lambda filenames: tf.data.TextLineDataset(filenames).map(tf.strings.to_number),
+    lines,
     numbers_in,
     generator,
     lambda filenames: Batches(filenames),
@@ -133,10 +137,6 @@ def test_a_function_that_shuffles_by_itself_goes_on_in_its_first_epoch(epochs):
         saved = start.at(offsets)
 
     assert sorted(seen) == list(range(60))
-
-
-def lines(filenames):
-    return tf.data.TextLineDataset(filenames).map(tf.strings.to_number)
 
 
 def two_shuffles(filenames):

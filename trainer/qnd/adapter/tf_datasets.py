@@ -1,7 +1,7 @@
 """What a `tf.data.Dataset` is made of."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -33,6 +33,24 @@ def datasets_behind(dataset: Any) -> list[Any]:
 @_needed
 def inputs_of(dataset: Any) -> list[Any]:
     return list(dataset._inputs())
+
+
+def is_shuffle(dataset: Any) -> bool:
+    return "Shuffle" in type(dataset).__name__
+
+
+def shuffles_moved(dataset: Any, unknown_behind: Collection[str]) -> list[Any] | None:
+    """Those that reading it moves on to their next order, once its caches are full.
+
+    None if one lies behind a stage of these kinds.
+    """
+    kind = type(dataset).__name__
+    inputs = [] if "Cache" in kind else inputs_of(dataset)
+    inner = [shuffles_moved(each, unknown_behind) for each in inputs]
+    behind = [each for some in inner for each in some or ()]
+    if None in inner or (behind and any(name in kind for name in unknown_behind)):
+        return None
+    return [dataset, *behind] if is_shuffle(dataset) else behind
 
 
 @_needed

@@ -32,7 +32,7 @@ class OwnShuffles:
 
     def as_in_all_tasks(self, dataset: Any) -> Any:
         """One that the script has shuffled earlier may have moved on in some tasks only."""
-        shuffles = list(filter(_is_shuffle, tf_datasets.datasets_behind(dataset)))
+        shuffles = list(filter(tf_datasets.is_shuffle, tf_datasets.datasets_behind(dataset)))
         if self._has_made(shuffles) or not tf.executing_eagerly():
             return dataset
         has_seeds = all(map(tf_pipelines.has_seed, shuffles))
@@ -47,7 +47,8 @@ class OwnShuffles:
 
     def pass_over(self, dataset: Any, passes: int) -> bool:
         """Leave it as so many passes would, and read nothing. Returns whether that can be done."""
-        shuffles = _moved_by_a_pass(dataset) if passes else []
+        # Behind a repeat, a pass moves one on more than once.
+        shuffles = tf_datasets.shuffles_moved(dataset, ["Repeat"]) if passes else []
         if not shuffles:
             return shuffles is not None
         if not (tf.executing_eagerly() and self._has_made(shuffles)):
@@ -61,17 +62,3 @@ class OwnShuffles:
 
     def _has_made(self, shuffles: Sequence[Any]) -> bool:
         return set(map(id, shuffles)) <= set(map(id, self._made))
-
-
-def _is_shuffle(dataset: Any) -> bool:
-    return "Shuffle" in type(dataset).__name__
-
-
-def _moved_by_a_pass(dataset: Any) -> list[Any] | None:
-    """Apart from the first, which fills the caches. None if some move more than once."""
-    kind = type(dataset).__name__
-    inner = [] if "Cache" in kind else list(map(_moved_by_a_pass, tf_datasets.inputs_of(dataset)))
-    found = [each for some in inner for each in some or ()]
-    if None in inner or (found and "Repeat" in kind):
-        return None
-    return [dataset, *found] if _is_shuffle(dataset) else found

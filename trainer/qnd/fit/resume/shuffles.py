@@ -102,11 +102,4 @@ class Shuffles:
 
 def _started_once(dataset: Any) -> list[Any] | None:
     """The shuffles that a new iterator moves on. None if that depends on how far it is read."""
-    kind = type(dataset).__name__
-    inner = [] if "Cache" in kind else list(map(_started_once, tf_datasets.inputs_of(dataset)))
-    if None in inner:
-        return None
-    behind = [each for some in inner for each in some or ()]
-    if behind and any(name in kind for name in ("Shuffle", *RESTARTING)):
-        return None
-    return [dataset] if "Shuffle" in kind else behind
+    return tf_datasets.shuffles_moved(dataset, ("Shuffle", *RESTARTING))
