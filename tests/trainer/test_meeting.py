@@ -2,17 +2,41 @@
 
 import random
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from groups import PATIENCE, Trainers, results, started
 from qnd.distributed.group import RegroupedError
-from qnd.distributed.meeting import Arbiter, Call, Meeting, Verdict
+from qnd.distributed.meeting import CHILDREN, Arbiter, Call, Meeting, Verdict
 
 TOGETHER, ALONE, DIFFERENT, PAUSE = Verdict
 # An arbiter with FOR_EVER must decide with no timeout.
 FOR_EVER = 3600
 A, B, OTHER_A = Call(1, 1, 0), Call(2, 1, 0), Call(1, 2, 0)
+
+
+class Tree:
+    """An arbiter for each task, used as one is."""
+
+    def __init__(self, size, patience, children):
+        self.arbiters = []
+        for rank in range(size):
+            parent = None
+            if rank:
+                above, at = self.arbiters[(rank - 1) // children], (rank - 1) % children + 1
+                parent = SimpleNamespace(
+                    arrive=partial(above.arrive, at), reach_barrier=partial(above.reach_barrier, at)
+                )
+            below = range(size)[children * rank + 1 :][:children]
+            self.arbiters.append(Arbiter(1 + len(below), patience, parent=parent))
+
+    def arrive(self, rank, call):
+        return self.arbiters[rank].arrive(0, call)
+
+    def reach_barrier(self, rank, number):
+        self.arbiters[rank].reach_barrier(0, number)
 
 
 def verdicts(arbiter, scripts):
@@ -24,6 +48,7 @@ def verdicts(arbiter, scripts):
     return [x.result(PATIENCE) for x in [started(run, *each) for each in enumerate(scripts)]]
 
 
+@pytest.mark.parametrize("children", [1, 2])
 @pytest.mark.parametrize(
     ("scripts", "expected"),
     [
@@ -36,8 +61,8 @@ def verdicts(arbiter, scripts):
         ([[B, A, B], [A, B]], [[ALONE, TOGETHER, TOGETHER], [TOGETHER, TOGETHER]]),
     ],
 )
-def test_when_all_have_come_nobody_waits_out_its_patience(scripts, expected):
-    assert verdicts(Arbiter(len(scripts), FOR_EVER), scripts) == expected
+def test_when_all_have_come_nobody_waits_out_its_patience(scripts, expected, children):
+    assert verdicts(Tree(len(scripts), FOR_EVER, children), scripts) == expected
 
 
 def test_a_task_that_comes_late_catches_up_without_waiting():
@@ -49,9 +74,10 @@ def test_a_task_that_comes_late_catches_up_without_waiting():
     assert verdicts(arbiter, [[A], [A]]) == [[TOGETHER]] * 2
 
 
+@pytest.mark.parametrize("children", [1, 2])
 @pytest.mark.parametrize("is_first", [True, False])
-def test_nobody_waits_for_a_task_at_a_barrier(is_first):
-    arbiter = Arbiter(3, FOR_EVER)
+def test_nobody_waits_for_a_task_at_a_barrier(is_first, children):
+    arbiter = Tree(3, FOR_EVER, children)
     if is_first:
         arbiter.reach_barrier(2, 1)
     waiting = [started(arbiter.arrive, rank, A) for rank in (0, 1)]
@@ -72,8 +98,8 @@ def test_a_call_that_one_task_makes_again_and_again_soon_costs_no_wait():
 @pytest.mark.parametrize("seed", range(40))
 def test_all_hear_together_or_none_does_and_they_meet_again(seed):
     rng = random.Random(seed)
-    size = rng.randint(2, 4)
-    arbiter = Arbiter(size, rng.choice([1e-4, 1e-3, 0.02]))
+    size = rng.randint(2, 7)
+    arbiter = Tree(size, rng.choice([1e-4, 1e-3, 0.02]), rng.randint(1, 3))
     # Each is a barrier, or a site with the content in each task that makes the call.
     program = []
     for _ in range(40):
@@ -105,7 +131,8 @@ def test_all_hear_together_or_none_does_and_they_meet_again(seed):
 
     (barriers,) = {x.result(PATIENCE) for x in [started(run, rank) for rank in range(size)]}
 
-    arbiter._patience = PATIENCE * 4**10
+    for each in arbiter.arbiters:
+        each._patience = PATIENCE * 4**10
     loop = [Call(0, 2 + number, barriers) for number in range(3)]
     assert verdicts(arbiter, [loop] * size) == [[TOGETHER] * 3] * size
 
@@ -132,6 +159,26 @@ def test_followers_meet_the_leader_over_their_links(trainers):
     assert arrive(tasks, [1, 1, 2]) == [DIFFERENT] * 3
     tasks[2].reach_barrier()
     assert arrive(tasks, [3, 3]) == [ALONE] * 2
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2, CHILDREN + 1])
+def test_many_tasks_meet_over_a_few_links_each_and_hear_of_a_loss(lost):
+    size = 2 * CHILDREN + 2
+    with Trainers(size) as trainers:
+        tasks = [Meeting(group) for group in trainers.form(*range(size))]
+
+        assert arrive(tasks, [1] * size, pausing=0) == [PAUSE] * size
+        assert arrive(tasks, [1] * (size - 1) + [2]) == [DIFFERENT] * size
+        assert arrive(tasks, [3] * size) == [TOGETHER] * size
+        assert [len(each._links) for each in tasks[:3]] == [CHILDREN, CHILDREN + 1, 2]
+
+        del tasks[lost]
+        waiting = [started(each.arrive, 1, 1) for each in tasks]
+        trainers.kill(lost)
+        trainers.announce(*sorted({*range(size)} - {lost}))
+
+        assert all(isinstance(each.exception(PATIENCE), RegroupedError) for each in waiting)
+        assert arrive(tasks, [2] * (size - 1)) == [TOGETHER] * (size - 1)
 
 
 @pytest.mark.parametrize("lost", range(3))

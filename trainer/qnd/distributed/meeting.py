@@ -1,8 +1,10 @@
 """Tells whether all tasks are making the same call, so that they can share it.
 
 A script may make a call in only one task, so nobody may count on the others coming. Each task tells
-an arbiter in the first what it is about to compute, and waits. Either all hear TOGETHER, or each
-makes the call by itself, which is always right. So a wrong guess about the others costs only time.
+an arbiter what it is about to compute, and waits. Either all hear TOGETHER, or each makes the call
+by itself, which is always right. So a wrong guess about the others costs only time.
+
+The arbiters form a tree, so that the first task's work does not grow with the number of tasks.
 """
 
 import enum
@@ -10,7 +12,7 @@ import struct
 import threading
 from collections import Counter
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from qnd.distributed import forming
 from qnd.distributed.group import Group
@@ -22,6 +24,9 @@ _PATIENCE_SECONDS, _BACKOFF = 5.0, 4
 _MAX_REMEMBERED = 10_000
 # In place of a site: the task has come to a barrier, and makes no call before all have.
 _BARRIER = -1
+# In place of a content: the tasks below an arbiter have several.
+_MIXED = -1
+CHILDREN = 4
 
 
 class Verdict(enum.IntEnum):
@@ -41,9 +46,23 @@ class Call(NamedTuple):
     barriers: int
 
 
+class Parent(Protocol):
+    """The arbiter above, to which another stands for all of its own members."""
+
+    def arrive(self, call: Call) -> Verdict: ...
+
+    def reach_barrier(self, number: int) -> None: ...
+
+
 class Arbiter:
-    def __init__(self, size: int, patience: float = _PATIENCE_SECONDS) -> None:
-        self._size, self._patience = size, patience
+    """Its members are its own task, with rank 0, and its children."""
+
+    def __init__(
+        self, size: int, patience: float = _PATIENCE_SECONDS, *, parent: Parent | None = None
+    ) -> None:
+        self._size, self._patience, self._parent = size, patience, parent
+        # While it asks the parent, who may say TOGETHER, no member may leave.
+        self._is_asking = False
         self._changed = threading.Condition()
         self._waiting: dict[int, Call] = {}
         self._verdicts: dict[int, Verdict] = {}
@@ -64,6 +83,8 @@ class Arbiter:
 
     def reach_barrier(self, rank: int, number: int) -> None:
         with self._changed:
+            if self._parent and number > max(self._barriers):
+                self._parent.reach_barrier(number)
             self._barriers[rank] = number
             self._decide()
 
@@ -82,9 +103,10 @@ class Arbiter:
                 before = self._calls_caught_up
                 patience = self._patience / _BACKOFF ** min(self._waits_in_vain[call.site], 10)
                 is_told = self._changed.wait_for(
-                    lambda: rank in self._verdicts or self.is_closed, patience
+                    lambda: rank in self._verdicts or self.is_closed,
+                    None if self._is_asking else patience,
                 )
-                if not is_told and before == self._calls_caught_up:
+                if not (is_told or self._is_asking) and before == self._calls_caught_up:
                     self._waits_in_vain[call.site] += 1
                     self._release(call, Verdict.ALONE)
             return self._verdicts.pop(rank)
@@ -96,16 +118,33 @@ class Arbiter:
         if len(self._waiting) < self._size:
             return
         calls = set(self._waiting.values())
-        if len(calls) == 1:
-            self._release(self._waiting[0], Verdict.PAUSE if self.pauses else Verdict.TOGETHER)
-            self._waits_in_vain.pop(calls.pop().site, None)
+        if len({each.site for each in calls}) > 1:
+            # It is nearly always the leader that makes a call of its own.
+            self._release(self._waiting[0], Verdict.ALONE)
+            return
+        joint = self._waiting[0]._replace(content=_MIXED) if len(calls) > 1 else self._waiting[0]
+        verdict = self._verdict_on(joint)
+        for call in calls:
+            self._release(call, verdict)
+        if verdict in (Verdict.TOGETHER, Verdict.PAUSE):
+            self._waits_in_vain.pop(joint.site, None)
             for each in self._missed:
                 each.clear()
-        elif len({each.site for each in calls}) == 1:
-            for call in calls:
-                self._release(call, Verdict.DIFFERENT)
-        else:  # It is nearly always the leader that makes a call of its own.
-            self._release(self._waiting[0], Verdict.ALONE)
+
+    def _verdict_on(self, call: Call) -> Verdict:
+        if not self._parent:
+            agreed = Verdict.PAUSE if self.pauses else Verdict.TOGETHER
+            return Verdict.DIFFERENT if call.content == _MIXED else agreed
+        self._is_asking = True
+        self._changed.release()
+        try:
+            return self._parent.arrive(call)
+        except OSError:
+            self.close()
+            raise
+        finally:
+            self._changed.acquire()
+            self._is_asking = False
 
     def _release(self, call: Call, verdict: Verdict) -> None:
         for rank, missed in enumerate(self._missed):
@@ -115,16 +154,29 @@ class Arbiter:
                 continue
             if len(missed) >= _MAX_REMEMBERED:
                 missed.clear()
-            missed[call] += 1
+            missed[call] += call.content != _MIXED
         self._changed.notify_all()
 
 
+class _RemoteParent:
+    def __init__(self, link: Connection) -> None:
+        self._link = link
+
+    def arrive(self, call: Call) -> Verdict:
+        self._link.send(_REQUEST.pack(*call))
+        return Verdict(self._link.receive()[0])
+
+    def reach_barrier(self, number: int) -> None:
+        self._link.send(_REQUEST.pack(_BARRIER, 0, number))
+
+
 class Meeting:
-    """One task's part. Each view has an arbiter and connections of its own."""
+    """One task's part. Each view has arbiters and connections of its own."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._view, self._barriers = group, "", 0
         self._arbiter: Arbiter | None = None
+        # The one to the parent is the first.
         self._links: list[Connection] = []
         group.on_break(self._close)
 
@@ -133,50 +185,45 @@ class Meeting:
         group = self._group
         group.check()
         with suppress(OSError), group.waiting():
-            self._open()
-            call = Call(site, content, self._barriers)
-            if self._arbiter:
-                self._arbiter.pauses = pauses
-                return self._arbiter.arrive(0, call)
-            self._links[0].send(_REQUEST.pack(*call))
-            return Verdict(self._links[0].receive()[0])
+            arbiter = self._open()
+            arbiter.pauses = pauses
+            return arbiter.arrive(0, Call(site, content, self._barriers))
         return group.await_change()
 
     def reach_barrier(self) -> None:
         """Before a sum that all tasks must come to, so that none waits for this one meanwhile."""
         with suppress(OSError):  # That sum will show it.
-            self._open()
+            arbiter = self._open()
             self._barriers += 1
-            if self._arbiter:
-                self._arbiter.reach_barrier(0, self._barriers)
-            else:
-                self._links[0].send(_REQUEST.pack(_BARRIER, 0, self._barriers))
+            arbiter.reach_barrier(0, self._barriers)
 
     def outlast_the_leader(self, seconds: float) -> None:
-        """In a follower: wait until the leader's process has ended, but no longer than this."""
+        """In a follower: wait until its parent, and so the leader, has ended, but only so long."""
         group = self._group
         with suppress(OSError):  # The script may have closed its connections.
             if group.rank and group.view.has_leader:
                 self._open()
                 self._links[0].has_news(seconds)
 
-    def _open(self) -> None:
+    def _open(self) -> Arbiter:
         group = self._group
-        if self._view != group.view.id or not (self._arbiter or self._links):
+        if self._view != group.view.id or not self._arbiter:
             self._close()
             for each in self._links:
                 each.close()
             self._view, self._barriers, self._links, self._arbiter = group.view.id, 0, [], None
             if group.rank:
-                self._links.append(group.call(next(iter(group.view.addresses)), f"{group.rank}"))
-            else:
-                self._arbiter = Arbiter(group.size)
-            for rank in range(1, group.size) if self._arbiter else ():
-                in_background(
-                    self._serve, self._arbiter, rank, forming.purpose(group.view, f"{rank}")
-                )
+                parent = list(group.view.addresses)[(group.rank - 1) // CHILDREN]
+                self._links.append(group.call(parent, f"{group.rank}"))
+            children = range(group.size)[CHILDREN * group.rank + 1 :][:CHILDREN]
+            above = _RemoteParent(self._links[0]) if group.rank else None
+            self._arbiter = Arbiter(1 + len(children), parent=above)
+            for rank, child in enumerate(children, 1):
+                purpose = forming.purpose(group.view, f"{child}")
+                in_background(self._serve, self._arbiter, rank, purpose)
         if not group.is_linked:
             raise ConnectionResetError
+        return self._arbiter
 
     def _close(self) -> None:
         if arbiter := self._arbiter:
