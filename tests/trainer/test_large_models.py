@@ -1,6 +1,7 @@
 """Tables that are updated by rows, and values that are held and sent without whole copies."""
 
 import queue
+from contextlib import nullcontext
 
 import keras
 import numpy as np
@@ -16,6 +17,7 @@ from qnd.inputs.epochs import ReaderState
 from qnd.inputs.source_fn import SourceFn
 from qnd.inputs.training_input import TrainingInput
 from qnd.keras_model import state
+from qnd.keras_model.step import fused_adam
 from qnd.runtime import large_tables
 from qnd.training import actions
 from training import command_line, run_in_process, weights
@@ -152,6 +154,28 @@ def test_adam_in_one_pass_is_keras_own(optimizer, is_fused):
     assert_same(stepper.model.get_weights(), by_keras(build(optimizer()), BATCHES))
     operations = step.get_concrete_function(batch).graph.get_operations()
     assert any(op.type == "ResourceApplyAdam" for op in operations) == is_fused
+
+
+def test_adam_computes_its_coefficients_once_in_each_update():
+    def weights_after(patch):
+        weights, adam = [keras.Variable([1.0, n]) for n in range(3)], optimizers.Adam(0.1)
+        adam.build(weights)
+
+        def step():
+            for _ in range(2):
+                adam.apply([each * each for each in weights], weights)
+            adam.update_step(weights[0] * 3, weights[0], adam.learning_rate)
+
+        with patch:
+            traced = tf.function(step, autograph=False).get_concrete_function()
+        traced()
+        return [each.numpy() for each in weights], traced.graph.get_operations()
+
+    found, made = weights_after(fused_adam.in_one_pass())
+
+    assert_same(found, weights_after(nullcontext())[0])
+    kernels = [op for op in made if op.type == "ResourceApplyAdam"]
+    assert (len(kernels), len({op.inputs[5].op for op in kernels})) == (7, 3)
 
 
 def test_gradients_go_last_first_and_large_ones_by_themselves():

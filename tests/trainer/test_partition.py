@@ -16,7 +16,7 @@ from qnd.keras_model.step.function import WHOLE, SplitFunction
 from qnd.keras_model.step.layouts import Split
 from qnd.keras_model.step.partition import Reach
 from qnd.keras_model.step.shards import LocalShares
-from qnd.runtime import memory
+from qnd.runtime import memory, operations
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALL = int(Reach.LOOPS | Reach.GUESSES)
@@ -214,6 +214,64 @@ def test_batches_that_are_joined_by_rows_and_parted_again_are_not_gathered(is_st
     model.compile("sgd", "mse")
 
     assert compare(model, floats(4), floats(1), is_static=is_static, steps=2) == []
+
+
+def written_out(split):
+    """The kinds of the operations that a share's outputs and effects need."""
+    shares = split.traced(lambda x: split.emit_split(x, LocalShares([split.even_share(x, 0, 3)])))
+    graph = shares.graph
+    needed = operations.ancestors(*graph.control_outputs, *(each.op for each in graph.outputs))
+    return {op.type for op in needed if any(x.dtype.is_floating for x in op.outputs)}
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_batch_normalisation_writes_out_no_repeated_gradient(is_static):
+    keras.utils.set_random_seed(0)
+    hidden = [layers.Conv2D(3, 2), layers.BatchNormalization(), layers.ReLU(), layers.Flatten()]
+    model = keras.Sequential([keras.Input([4, 4, 2]), *hidden, layers.Dense(1)])
+    model.compile("sgd", lambda y, predicted: (y - predicted)[:, 0] ** 2)
+    batch = tuple(map(tf.constant, (floats(4, 4, 2), floats(1))))
+
+    assert compare(model, *batch, is_static=is_static, steps=2) == []
+
+    split, _ = traced(model.train_step, batch, is_static=is_static)
+    split.adopt(ALL)
+    assert "Tile" in {each.type for each in split.graph.nodes}
+    assert "Tile" not in written_out(split)
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, small: -tf.tile(small, [1, 4, 1]) / 3,
+        lambda x, small: x - tf.tile(small, [1, 4, 1]),
+        lambda x, small: tf.tile(small, [1, 4, 1]) * (x * 2.0),
+        lambda x, small: tf.tile(small, [1, 4, 1]) * x[:, :, :1],
+        lambda x, small: tf.tile(small, [1, 4, 1]) + tf.tile(x[:, :, :1], [1, 1, 3]),
+        lambda x, small: tf.broadcast_to(small[:, :, :1], [tf.shape(x)[0], 1, 3]) * x[:, :, :1],
+        lambda x, small: tf.add_n([tf.add_n([x, y := tf.tile(small, [1, 4, 1])]), y, y, x]),
+        lambda x, small: tf.add_n([tf.broadcast_to(small, tf.shape(x))] * 2),
+        # These repeat more than one element, which no broadcast does.
+        lambda x, small: tf.tile(x[:, :2], [1, 2, 1]) * x,
+    ],
+)
+def test_sums_and_products_of_repeated_tensors_are_right(compute, is_static):
+    dense = layers.Dense(3)
+    dense.build([None, 2])
+
+    def step(batch):
+        return compute(x := dense(batch[0]), x[:, :1])
+
+    split, inputs = traced(step, (tf.constant(floats(4, 2)),), is_static=is_static)
+    split.adopt(ALL)
+
+    def in_shares(given):
+        shares = [split.even_share(given, n, 3) for n in range(3)]
+        return split.emit_split(given, LocalShares(shares))
+
+    (found,) = tf_functions.call_flat(split.traced(in_shares), inputs, [])
+    np.testing.assert_allclose(found, step(inputs), rtol=1e-5, atol=1e-6, strict=True)
 
 
 def test_a_loop_exchanges_nothing_though_its_weights_have_as_many_rows_as_the_batch():

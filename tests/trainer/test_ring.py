@@ -1,6 +1,8 @@
 """Sums over real connections, with a thread for each task."""
 
+import itertools
 import multiprocessing
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,9 @@ from qnd.distributed.group import Group
 from qnd.distributed.membership import view_of
 from qnd.distributed.port import Connection, call
 from qnd.distributed.ring import Ring
+from qnd.distributed.spinning import Spinner
 from qnd.fit import checksums
+from qnd.process import thread_state
 from qnd.process.errors import PeerLostError
 
 
@@ -150,3 +154,39 @@ def test_each_variables_checksum_depends_on_its_values_alone():
     assert sorted(checksums.of_each(variables)) == sorted(x for (x,) in alone[1:])
     variables[39].assign(np.where(np.arange(39) == 38, 0, values[39]))
     assert checksums.of_each(variables[39:]) != alone[39]
+
+
+@pytest.mark.parametrize(
+    ("seconds_per_yield", "answer_after", "looks"),
+    [
+        (0.0001, 3, [4, 1]),
+        (0.0003, 99, [7, 7]),
+        # Another thread has had the core, so the next wait sleeps at once.
+        (0.001, 99, [1, 0]),
+    ],
+)
+def test_a_wait_spins_only_briefly_and_on_a_free_core(seconds_per_yield, answer_after, looks):
+    looked, clock = [], itertools.count(0, seconds_per_yield)
+    spinner = Spinner(lambda: looked.append(1) or len(looked) > answer_after, clock.__next__)
+
+    spinner.spin()
+    first = len(looked)
+    spinner.spin()
+
+    assert [first, len(looked) - first] == looks
+
+
+def test_a_thread_of_tensorflows_keeps_its_python_state_between_sums():
+    own, calls = threading.local(), []
+
+    def note():
+        thread_state.keep()
+        calls.append((threading.get_ident(), hasattr(own, "has_called")))
+        own.has_called = True
+        return np.int64(0)
+
+    call = tf.function(lambda: tf.numpy_function(note, [], tf.int64), autograph=False)
+    for _ in range(os.cpu_count() + 2):
+        call()
+
+    assert sum(not is_known for _, is_known in calls) == len({thread for thread, _ in calls})

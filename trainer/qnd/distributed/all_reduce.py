@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from qnd.contracts.engine import EXCHANGE, INPUT, Waits
 from qnd.distributed.group import Group, RegroupedError
+from qnd.process import thread_state
 from qnd.runtime import gpus, startup, step_timing
 from qnd.storage import tensor_slices
 
@@ -183,6 +184,7 @@ class Communicator:
 
     def _by_ring(self, own: Any, label: int) -> Any:
         assert self._ring
+        thread_state.keep()
         try:
             if self._is_rehearsing:
                 raise RegroupedError

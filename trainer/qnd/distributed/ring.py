@@ -3,15 +3,16 @@
 TensorFlow's own ring packs each tensor into two nested messages, which costs three times the CPU.
 """
 
+import functools
 import socket
 import struct
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from qnd.distributed.port import Connection
+from qnd.distributed.spinning import Spinner
 
 # Before each part: which sum it belongs to, and the bytes of the whole.
 _HEADER = struct.Struct("<qq")
@@ -28,6 +29,7 @@ class Ring:
         self._sender = ThreadPoolExecutor(1, "qnd-ring")
         if links:
             self._before, self._after = (each.socket for each in links)
+            self._spinner = Spinner(links[0].has_news)
 
     def sum(self, own: Any, label: int) -> Any:
         """The same bits in all tasks.
@@ -36,41 +38,37 @@ class Ring:
         """
         if self.size == 1:
             return np.array(own)
-        flat = np.ravel(own)
-        is_small = flat.nbytes * self.size <= _SMALL_BYTES
-        total = np.empty_like(flat) if is_small else _aligned_like(flat)
-        add = self._add_wholes if is_small else self._add_parts
-        header = _HEADER.pack(label, flat.nbytes)
+        flat = own.ravel()
+        add = self._add_wholes if flat.nbytes * self.size <= _SMALL_BYTES else self._add_parts
         try:
             with np.errstate(all="ignore"):  # Loss scaling expects overflows.
-                add(header, flat, total)
+                return add(_HEADER.pack(label, flat.nbytes), flat).reshape(own.shape)
         except BaseException:
             self.abort()
             raise
-        return total.reshape(np.shape(own))
 
-    def _add_wholes(self, header: bytes, flat: Any, total: Any) -> None:
+    def _add_wholes(self, header: bytes, flat: Any) -> Any:
         """In half the hops: each task gets all arrays, and adds them up in the order of ranks."""
-        every = np.empty([self.size, len(flat)], flat.dtype)
-        every[self.rank] = flat
-        for turn in range(self.size - 1):
-            self._pass_on(header, every[self.rank - turn], every[self.rank - turn - 1])
-        np.add(every[0], every[1], out=total)
-        for each in every[2:]:
-            total += each
+        every = [flat] * self.size
+        for at in range(self.rank, self.rank - self.size + 1, -1):
+            every[at - 1] = np.empty(len(flat), flat.dtype)
+            self._pass_on(header, every[at], every[at - 1])
+        return functools.reduce(np.add, every)
 
-    def _add_parts(self, header: bytes, flat: Any, total: Any) -> None:
+    def _add_parts(self, header: bytes, flat: Any) -> Any:
         """In the fewest bytes: each number is added up by one task, and then passed on."""
 
         def part(array: Any, behind: int) -> Any:
             at = (self.rank - behind) % self.size
             return array[len(array) * at // self.size : len(array) * (at + 1) // self.size]
 
+        total = _aligned_like(flat)
         for turn in range(2 * (self.size - 1)):
             coming = part(total, turn + 1)
             self._pass_on(header, part(total if turn else flat, turn), coming)
             if turn < self.size - 1:
                 coming += part(flat, turn + 1)
+        return total
 
     def abort(self) -> None:
         """From any thread: have the sum under way, and all later ones, fail in all tasks."""
@@ -83,31 +81,31 @@ class Ring:
             each.close()
 
     def _pass_on(self, header: bytes, going: Any, coming: Any) -> None:
-        sending = self._start_sending([memoryview(header), going.view(np.uint8).data])
-        self._receive(theirs := memoryview(bytearray(len(header))))
+        """A small one takes two system calls and little else: a step has emptied all caches."""
+        length, theirs = len(header) + going.nbytes, bytearray(len(header))
+        try:
+            sent = self._after.sendmsg((header, going), (), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            sent = 0
+        # All tasks send at once, so what the kernel has no room for is left to a thread.
+        sending = sent < length and self._sender.submit(self._send, header, going, sent)
+        self._spinner.spin()
+        count = self._before.recvmsg_into((theirs, coming))[0]
+        if count < len(header):
+            self._receive(memoryview(theirs)[count:])
         if theirs != header:
             raise ValueError(
                 "the tasks are adding up different tensors: all must build the same model, and "
                 "take the same steps in the same order"
             )
-        self._receive(coming.view(np.uint8).data)
+        if (filled := max(0, count - len(header))) < coming.nbytes:
+            self._receive(coming.view(np.uint8).data[filled:])
         if sending:
             sending.result()
 
-    def _start_sending(self, pieces: list[memoryview]) -> Future[None] | None:
-        """All tasks send at once, so what the kernel has no room for is left to a thread."""
-        sent = 0
-        with suppress(BlockingIOError):
-            sent = self._after.sendmsg(pieces, (), socket.MSG_DONTWAIT)
-        if sent == sum(map(len, pieces)):
-            return None
-
-        def send_the_rest(skip: int) -> None:
-            for piece in pieces:
-                self._after.sendall(piece[skip:])
-                skip = max(0, skip - len(piece))
-
-        return self._sender.submit(send_the_rest, sent)
+    def _send(self, header: bytes, going: Any, skipped: int) -> None:
+        self._after.sendall(header[skipped:])
+        self._after.sendall(going.view(np.uint8).data[max(0, skipped - len(header)) :])
 
     def _receive(self, room: memoryview) -> None:
         while room:

@@ -29,9 +29,9 @@ def of_each(variables: Iterable[Any]) -> list[int]:
     """Of all the values of each of these Keras variables that has any."""
     replicas = tf.distribute.get_strategy().experimental_local_results
     by_dtype = defaultdict[Any, list[Any]](list)
-    for each in variables:
-        if 0 not in each.shape:
-            by_dtype[each.value.dtype].append(replicas(each.value)[0].handle)
+    for value in (each.value for each in variables):
+        if value.shape.num_elements():
+            by_dtype[value.dtype].append(replicas(value)[0].handle)
     found: list[int] = []
     with tf.init_scope():
         for dtype, handles in by_dtype.items():

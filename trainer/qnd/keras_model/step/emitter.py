@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_functions
 from qnd.keras_model.step import noise, propagation, random_ops, schedule
+from qnd.keras_model.step.broadcasts import Broadcasts
 from qnd.keras_model.step.graph import Graph, Node, Value
 from qnd.keras_model.step.layouts import PARTIAL, Facts, Layout, NotSplittableError, Split
 from qnd.keras_model.step.propagation import LayoutPlan, Placement, Premises
@@ -36,6 +37,7 @@ class Emitter:
     def __init__(self, shards: LocalShares, counters: Any, *, with_effects: bool = True) -> None:
         """`counters` is the variable of the graph's random streams."""
         self._shards, self._counters, self._with_effects = shards, counters, with_effects
+        self._broadcasts = Broadcasts()
 
     def whole(
         self, graph: Graph, given: Mapping[Value, Any], targets: Sequence[Value] | None = None
@@ -161,17 +163,19 @@ class Emitter:
         for at, share in enumerate(self._shards.shares):
             own = [x if y is None else x[at] for x, y in zip(inputs, placement.inputs, strict=True)]
             with tf.device(share.device):
-                results.append(self._on_share(node, placement, own, share))
+                results.append(self._on_share(plan, node, placement, own, share))
         return [list(each) for each in zip(*results, strict=True)]
 
-    def _on_share(self, node: Node, placement: Placement, inputs: list[Any], share: Share) -> Any:
+    def _on_share(
+        self, plan: LayoutPlan, node: Node, placement: Placement, inputs: list[Any], share: Share
+    ) -> Any:
         sharding, is_sum = placement.sharding, PARTIAL in placement.outputs
         for at, axis in sharding.shapes.items() if sharding else ():
             inputs[at] = share.of_shape(inputs[at], axis)
         copy = functools.partial(_copy, node, widens=is_sum)
-        return (
-            sharding.compute(inputs, share, copy) if sharding and sharding.compute else copy(inputs)
-        )
+        if sharding and sharding.compute:
+            return sharding.compute(inputs, share, copy)
+        return copy(inputs) if is_sum else self._broadcasts.compute(plan, node, inputs, copy)
 
     def _whole_node(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         if node.type == random_ops.RESERVE:

@@ -1,5 +1,6 @@
 """Keras' Adam passes over a weight a dozen times. TensorFlow has one kernel for the same sums."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,14 +8,41 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import keras_optimizers
+from qnd.adapter import keras_optimizers, patching
 
 _Adam = keras.optimizers.Adam
 
 
 def in_one_pass() -> AbstractContextManager[Any]:
     """For the block that traces a step."""
-    return keras_optimizers.stepping_adam(_update_step)
+    # For the update under way, whose weights share them: most of its operations compute them.
+    updates: list[dict[int, tuple[Any, dict[str, Any]]]] = []
+
+    def update(original: Callable[..., Any], *given: Any) -> Any:
+        updates.append({})
+        try:
+            return original(*given)
+        finally:
+            updates.pop()
+
+    def step(original: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
+        is_dense = isinstance(gradient, tf.Tensor)
+        if not (_is_plain(optimizer) and is_dense and variable.dtype == tf.float32):
+            original(optimizer, gradient, variable, rate)
+            return
+        if id(rate) not in (by_rate := updates[-1] if updates else {}):
+            by_rate[id(rate)] = rate, _coefficients(optimizer, rate)
+        momentum, velocity = keras_optimizers.moments_of(optimizer, variable)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=momentum.handle,
+            v=velocity.handle,
+            grad=tf.cast(gradient, tf.float32),
+            **by_rate[id(rate)][1],
+        )
+
+    patches = keras_optimizers.updating(update), keras_optimizers.stepping_adam(step)
+    return patching.together(patches)
 
 
 def _is_plain(optimizer: Any) -> bool:
@@ -31,26 +59,14 @@ def _correction(beta: float, step: Any) -> Any:
     return tf.cast(tf.sqrt(rounded / exact), tf.float32)
 
 
-def _update_step(
-    original: Any, optimizer: Any, gradient: Any, variable: Any, learning_rate: Any
-) -> None:
-    if not (
-        _is_plain(optimizer) and isinstance(gradient, tf.Tensor) and variable.dtype == tf.float32
-    ):
-        original(optimizer, gradient, variable, learning_rate)
-        return
-    momentum, velocity = keras_optimizers.moments_of(optimizer, variable)
+def _coefficients(optimizer: Any, learning_rate: Any) -> dict[str, Any]:
     step = tf.cast(optimizer.iterations + 1, tf.float32)
     first, second = (tf.cast(beta, tf.float32) for beta in (optimizer.beta_1, optimizer.beta_2))
-    tf.raw_ops.ResourceApplyAdam(
-        var=variable.handle,
-        m=momentum.handle,
-        v=velocity.handle,
-        beta1_power=first**step,
-        beta2_power=second**step,
-        lr=tf.cast(learning_rate, tf.float32) * _correction(optimizer.beta_2, step),
-        beta1=first,
-        beta2=second,
-        epsilon=optimizer.epsilon,
-        grad=tf.cast(gradient, tf.float32),
-    )
+    return {
+        "beta1_power": first**step,
+        "beta2_power": second**step,
+        "lr": tf.cast(learning_rate, tf.float32) * _correction(optimizer.beta_2, step),
+        "beta1": first,
+        "beta2": second,
+        "epsilon": tf.cast(optimizer.epsilon, tf.float32),
+    }
