@@ -46,6 +46,8 @@ WORKS = {
     "evaluate": Work(128, 12, 1.8),
     "predict": Work(128, 12, 1.8),
     "small": Work(32, 2000, 0.95),
+    "grouped": Work(32, 8000, 0.95),
+    "pydataset": Work(32, 16, 0.95),
 }
 # Models that release 0.2.0 gets right.
 EARLIER_WORKS = {
@@ -178,10 +180,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as photos:
         for kind in options.only or (EARLIER_WORKS if options.earlier else WORKS):
             work = (WORKS | EARLIER_WORKS)[kind]
-            if kind == "jpeg":
+            if kind in ("jpeg", "pydataset"):
                 write_photos(Path(photos), work.batch * work.steps)
-            # XLA cannot compile the peer's exchange on CPUs.
-            able = {x: y for x, y in contenders.items() if (kind, x) != ("xla", PEER)}
+            # XLA cannot compile the peer's exchange on CPUs, and Keras 2 has no PyDataset.
+            lacks_peer = kind in ("xla", "pydataset")
+            able = {x: y for x, y in contenders.items() if not (x == PEER and lacks_peer)}
             race(figures, able, kind, work, photos)
             targets += targets_of(figures, kind, work, list(able))
     figures.report(targets, options.json)

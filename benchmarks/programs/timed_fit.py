@@ -5,6 +5,7 @@ With TF_USE_LEGACY_KERAS it is the same model in Keras 2, under MultiWorkerMirro
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -65,12 +66,28 @@ def text(x):
     return layers.GlobalMaxPool1D()(layers.Conv1D(128, 5)(layers.Embedding(20_000, 64)(x)))
 
 
+class Photos(keras.utils.Sequence):
+    def __init__(self):
+        super().__init__()
+        self.paths = sorted(Path(photos).glob("*/*.jpg"))
+
+    def __len__(self):
+        return steps
+
+    def __getitem__(self, number):
+        paths = self.paths[number * batch :][:batch]
+        images = [
+            keras.utils.load_img(x, target_size=shape[:2], interpolation="bilinear") for x in paths
+        ]
+        return np.array(images, "f"), np.array([int(each.parent.name) for each in paths])
+
+
 shape, hidden = {
-    "jpeg": ([128, 128, 3], augmented),
+    **dict.fromkeys(["jpeg", "pydataset"], ([128, 128, 3], augmented)),
     **dict.fromkeys(["resnet", "evaluate", "predict"], ([32, 32, 3], resnet)),
     **dict.fromkeys(["transformer", "xla"], ([64], transformer)),
     "tape": ([32, 32, 3], lambda x: convolutions(x, 64, 128)),
-    "small": ([32], layers.Dense(64, "relu")),
+    **dict.fromkeys(["small", "grouped"], ([32], layers.Dense(64, "relu"))),
     "cnn": ([28, 28, 1], lambda x: convolutions(x, 32, 64)),
     "dense": ([784], lambda x: layers.Dense(2048, "relu")(layers.Dense(2048, "relu")(x))),
     "lstm": ([28, 28], layers.LSTM(128)),
@@ -90,13 +107,19 @@ else:
 # With the autotuner, plain Keras may wait seconds at an epoch's end.
 options = tf.data.Options()
 options.autotune.enabled = False
-batches = batches.with_options(options)
+batches = Photos() if kind == "pydataset" else batches.with_options(options)
 
 with strategy.scope():
     inputs = keras.Input(shape, dtype="int64" if takes_words else "float32")
     model = keras.Model(inputs, layers.Dense(10, "softmax")(hidden(inputs)))
     loss = "sparse_categorical_crossentropy"
-    model.compile("adam", loss, metrics=["accuracy"], jit_compile=kind == "xla")
+    model.compile(
+        "adam",
+        loss,
+        metrics=["accuracy"],
+        jit_compile=kind == "xla",
+        steps_per_execution=32 if kind == "grouped" else 1,
+    )
 
 
 def train_step(x, y):

@@ -15,7 +15,9 @@ from fit_cases.registry import all_cases
 exchanges, own_rows = [], []
 if is_a_task := "QND_IS_LEADER" in os.environ:
     from qnd.distributed import all_reduce, meeting
+    from qnd.fit import py_batches
     from qnd.fit.calls import shared, splitter
+    from qnd.process import logs
 
     # Or a last, smaller batch of these small models would never be worth splitting.
     shared.MULTIPLICATIONS_TO_SPLIT = 0
@@ -32,6 +34,9 @@ if is_a_task := "QND_IS_LEADER" in os.environ:
     all_reduce.Communicator.__init__ = start_elastic
     again = splitter.Splitter.call_again
     splitter.Splitter.call_again = lambda *given: own_rows.extend(given[4:]) or again(*given)
+    turns = py_batches.TurnIterator
+    exchange = turns._exchange
+    turns._exchange = lambda own, *x, **y: exchange(own, *x, **y) or own_rows.extend(own._received)
 
 for name in sys.argv[1:]:
     print("trying", name, flush=True)
@@ -41,6 +46,7 @@ for name in sys.argv[1:]:
     if is_a_task:
         # These models are too small to gain by that.
         shared.MIN_MULTIPLICATIONS = 0 if case.shares_calls else math.inf
+        logs.say_once.cache_clear()
     exchanges.clear()
     own_rows.clear()
     returned = case.function()

@@ -525,7 +525,7 @@ def test_the_dataset_that_keras_makes_of_arrays_can_be_wrapped():
     x, y = tf.zeros([2, 1]), tf.constant([[1.0], [3.0]])
 
     with keras_data.wrapping_datasets(
-        lambda data, is_ours: data.map(lambda x, y: (x, 2 * y)) if is_ours else data
+        lambda data, is_ours, _: data.map(lambda x, y: (x, 2 * y)) if is_ours else data
     ):
         of_arrays = model.evaluate(x, y, verbose=0)
         of_a_dataset = model.evaluate(tf.data.Dataset.from_tensors((x, y)), verbose=0)

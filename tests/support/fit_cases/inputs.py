@@ -48,22 +48,73 @@ def a_dataset_of_unknown_length():
     return fit(dense(steps_per_execution=3), dataset().filter(lambda *_: True))
 
 
-@case()
+class Batches(keras.utils.PyDataset):
+    order = np.arange(26)
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, number):
+        rows = self.order[4 * number :][:4]
+        return self.changed(X[rows], number), Y[rows]
+
+    def changed(self, x, number):
+        return x
+
+    def on_epoch_end(self):
+        self.order = np.random.permutation(26)
+
+
+@case(has_own_rows=True)
 def a_py_dataset():
-    class Batches(keras.utils.PyDataset):
-        order = np.arange(26)
+    return fit(dense(), Batches(), validation_data=Batches())
 
-        def __len__(self):
-            return 4
 
-        def __getitem__(self, number):
-            rows = self.order[8 * number :][:8]
-            return X[rows], Y[rows]
+@case(has_own_rows=True, is_thorough=True)
+def a_py_dataset_with_several_steps_in_a_call():
+    return fit(dense(steps_per_execution=2), Batches(), epochs=3, steps_per_epoch=7)
 
-        def on_epoch_end(self):
-            self.order = np.random.permutation(26)
 
-    return fit(dense(), Batches())
+@case(is_thorough=True)
+def a_py_dataset_with_augmentation():
+    class Noisy(Batches):
+        def changed(self, x, number):
+            return x + np.random.rand()
+
+    return fit(dense(), Noisy())
+
+
+def fit_changing_at(*numbers):
+    class Counting(Batches):
+        def changed(self, x, number):
+            if number in numbers:
+                seen.append(number)
+            return x * sum(seen[-1:]) * 0.2
+
+    seen = []
+    return fit(dense(), Counting(), shuffle=False)
+
+
+@case(has_own_rows=True)
+def a_py_dataset_that_changes_at_one_batch():
+    return fit_changing_at(5)
+
+
+@case(tasks=[2], has_own_rows=True, whole=["sends its batches"], is_thorough=True)
+def a_py_dataset_that_changes_out_of_order_in_a_follower():
+    return fit_changing_at(5, 6)
+
+
+@case(tasks=[2], whole=["sends its batches"], is_thorough=True)
+def a_py_dataset_with_a_state_that_python_cannot_see():
+    class Reading(Batches):
+        def changed(self, x, number):
+            return x * os.read(file, 1)[0] / 50
+
+    with tempfile.TemporaryFile(buffering=0) as numbers:
+        numbers.write(bytes(range(99)))
+        os.lseek(file := numbers.fileno(), 0, 0)
+        return fit(dense(), Reading())
 
 
 @case()

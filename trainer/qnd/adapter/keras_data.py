@@ -1,7 +1,8 @@
 """How Keras' `fit` reads arrays, generators and PyDatasets."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -25,15 +26,46 @@ def dropping_unread_batches(when: Callable[[], bool]) -> Patch:
     return intercepted(py_dataset_adapter.PyDatasetEnqueuer, "stop", stop)
 
 
+class PyBatches(NamedTuple):
+    dataset: Any
+    # Of the batches of a pass that begins now, in Keras' order.
+    numbers: Callable[[], list[int]]
+    load: Callable[[int], Any]
+
+
+class _Numbers(list[int]):
+    num_batches = property(len)
+
+
+def _py_batches(epochs: Any) -> PyBatches | None:
+    """None unless each epoch loads all of a `PyDataset`, one batch after another."""
+    adapter = epochs.data_adapter
+    if not hasattr(adapter, "py_dataset") or adapter.enqueuer or not adapter.num_batches:
+        return None
+    if epochs.steps_per_epoch not in (None, adapter.num_batches):
+        return None
+
+    @_needed
+    def numbers() -> list[int]:
+        counting = copy.copy(adapter)
+        counting.py_dataset = _Numbers(range(adapter.py_dataset.num_batches))
+        counting._standardize_batch = int
+        return list(counting._get_iterator())
+
+    standardized = adapter._standardize_batch
+    return PyBatches(adapter.py_dataset, numbers, lambda at: standardized(adapter.py_dataset[at]))
+
+
 @_needed
-def wrapping_datasets(wrap: Callable[[Any, bool], Any]) -> Patch:
-    """Keras iterates over `wrap(dataset, is_of_arrays)` in place of the dataset that it has."""
+def wrapping_datasets(wrap: Callable[[Any, bool, PyBatches | None], Any]) -> Patch:
+    """Keras iterates over `wrap(dataset, is_of_arrays, py_batches)` in place of its dataset."""
     from keras.src.backend.tensorflow.trainer import TFEpochIterator
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
     @_needed
     def dataset_of(original: Callable[[Any], Any], epochs: Any) -> Any:
-        return wrap(original(epochs), isinstance(epochs.data_adapter, ArrayDataAdapter))
+        is_of_arrays = isinstance(epochs.data_adapter, ArrayDataAdapter)
+        return wrap(original(epochs), is_of_arrays, _py_batches(epochs))
 
     return intercepted(TFEpochIterator, "_get_iterator", dataset_of)
 

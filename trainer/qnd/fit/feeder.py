@@ -7,10 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.adapter.keras_data import PyBatches
 from qnd.distributed.state_transfer import JoinPoint
-from qnd.fit import batch_sync, sharding
-from qnd.fit.calls.trial import CallTimer
-from qnd.fit.partial_batches import ALL_ROWS, PartialBatch, PartialIterator, batches_of
+from qnd.fit import batch_sync, purity, sharding
+from qnd.fit.calls.trial import CallTimer, SplitTrial
+from qnd.fit.partial_batches import (
+    ALL_ROWS,
+    PartialBatch,
+    PartialIterator,
+    PythonIterator,
+    batches_of,
+)
+from qnd.fit.py_batches import SharedPyDataset, TurnIterator
 from qnd.fit.reader import Reader, usable
 from qnd.fit.step_runner import StepRunner, TracedStep
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
@@ -34,6 +42,7 @@ class Feeder:
         runner: StepRunner,
         *,
         is_training: bool,
+        always_splits: bool,
     ) -> None:
         self._model, self._group, self._is_training = model, group, is_training
         self.reader, self.runner = reader, runner
@@ -45,6 +54,18 @@ class Feeder:
         self._is_apart = False
         # The calls that it still takes by itself, those between the last two syncs, and when.
         self._calls_apart, self._interval, self._synced_at = 0, 0, time.monotonic()
+        # Whether taking turns to load a `PyDataset` gains anything.
+        self._always_splits, self._turns = always_splits, SplitTrial(is_wanted=not always_splits)
+        self._py_dataset: SharedPyDataset | None = None
+
+    def in_turns(self, source: PyBatches, dataset: Any) -> Any:
+        """For a pass, in place of the `dataset` that Keras has made of the source."""
+        is_in_vain = self._turns.has_lost or self._sync.has_differed or self.runner.step.is_whole
+        if is_in_vain or (data := purity.data_behind(source.dataset)) is None:
+            return dataset
+        self._py_dataset = self._py_dataset or SharedPyDataset(source, dataset.element_spec)
+        self._py_dataset.source, self._py_dataset.data = source, data
+        return self._py_dataset
 
     def pass_over(self, iterator: Any, *, wants_batch: bool) -> Any:
         return self.reader.pass_over(iterator, self.runner.count, wants_batch=wants_batch)
@@ -57,7 +78,7 @@ class Feeder:
         self._is_apart = self._calls_apart > 0 and runner.step.is_whole
         self._calls_apart -= self._is_apart
         can_read = not group.is_shared or (
-            self._is_apart and not (runner.step.avoids_xla or isinstance(iterator, PartialIterator))
+            self._is_apart and not (runner.step.avoids_xla or isinstance(iterator, PythonIterator))
         )
         if can_read and runner.count > 1 and not wants_batches:
             return iterator  # Keras reads within its function.
@@ -80,6 +101,7 @@ class Feeder:
         if self._arrival != self._group.tasks.arrival:
             self._sync, self._arrival = batch_sync.BatchSync(self._group), self._group.tasks.arrival
             self._calls_apart = self._interval = 0
+            self._turns = SplitTrial(is_wanted=not self._always_splits)
             self.runner.start_over()
 
     def agreed(
@@ -101,12 +123,15 @@ class Feeder:
             else (SyncPoint.NO_TEST, SyncPoint.TEST)
         )
         checksums, failure = self._checksums(batches, failure) if is_compared else ((0, 0), failure)
-        savers, counts, all_rows, intervals, sources, contents = group.gather_batch(
+        # The first step's trace may draw random numbers, which a load would be blamed for.
+        turns = self.reader.iterator if self.rows else None
+        savers, counts, all_rows, intervals, offers, sources, contents = group.gather_batch(
             points[bool(batches or failure)],
             saves,
             _FAILED if failure else len(batches),
             _rows(self._model, batches[0]) if batches else 0,
             self._next_interval(),
+            turns.offer() if isinstance(turns, TurnIterator) else 0,
             *checksums,
             at=at,
         )
@@ -129,6 +154,8 @@ class Feeder:
             batches = batch_sync.pooled(group, list(map(usable, batches)))
         self.runner.step.has_own_rows = self._sync.by_sources
         may_part = is_compared and not (self._sync.has_differed or group.is_alone)
+        if turns and may_part and group.size > 1 and offers[0] and not first_to_differ(offers):
+            turns.share(group, self.runner.count, self._turns)
         self._calls_apart = self._interval = intervals[0] if may_part else 0
         self.rows = all_rows[0] if self._is_split else sum(all_rows)
         return batches, any(savers)

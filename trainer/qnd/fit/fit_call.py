@@ -102,29 +102,34 @@ class FitCall:
         runner = StepRunner(
             model, group, self._context.splitter, self._tables, is_training=is_training
         )
-        return Feeder(model, group, reader, runner, is_training=is_training)
+        always = self._context.settings.always_splits
+        return Feeder(model, group, reader, runner, is_training=is_training, always_splits=always)
 
     def _note_draw_with_a_seed(self) -> None:
         self._has_drawn_with_a_seed = True
 
-    def _dataset_for(self, dataset: Any, is_of_arrays: bool) -> Any:
-        group, feeder = self._group, self._testing if self._is_validating else self._training
+    def _dataset_for(
+        self, dataset: Any, is_of_arrays: bool, py_batches: keras_data.PyBatches | None
+    ) -> Any:
+        feeder = self._testing if self._is_validating else self._training
+        is_shared = self._group.is_shared and feeder.runner.is_traced_by_keras
+        is_shared &= not self._context.shuffles.is_in_callback
         if is_of_arrays:
-            return self._arrays_for(dataset, feeder)
-        # Python may draw from a generator that the script uses too, so its pace must not change.
-        is_fixed = feeder.reader.runs_python or feeder.reader.is_own_share
-        is_shared = group.is_shared and feeder.runner.is_traced_by_keras
-        if is_fixed or not is_shared or self._context.shuffles.is_in_callback:
+            return self._arrays_for(dataset, feeder, is_shared=is_shared)
+        if not is_shared or feeder.reader.is_own_share:
             return dataset
-        root = self._context.workspace.root
-        return partial_dataset(dataset, root) or dataset
+        if py_batches and self.is_live:
+            return feeder.in_turns(py_batches, dataset)
+        # Python may draw from a generator that the script uses too, so its pace must not change.
+        if feeder.reader.runs_python:
+            return dataset
+        return partial_dataset(dataset, self._context.workspace.root) or dataset
 
-    def _arrays_for(self, dataset: Any, feeder: Feeder) -> Any:
+    def _arrays_for(self, dataset: Any, feeder: Feeder, *, is_shared: bool) -> Any:
         # With the autotuner, an epoch can end with a wait of seconds.
         if not self.is_live:
             return LazyDataset(tuned(dataset))
-        is_shared = self._group.is_shared and feeder.runner.is_traced_by_keras
-        if not is_shared or self._context.shuffles.is_in_callback:
+        if not is_shared:
             return tuned(dataset)
         if dataset not in self._arrays:
             given = self._arguments

@@ -133,15 +133,14 @@ class PartialBatch:
         )
 
 
-class PartialIterator:
+class PythonIterator:
     """Gives whole batches to whoever does not ask for its `batches`."""
 
-    def __init__(self, dataset: PartialDataset, elements: Any) -> None:
-        self.element_spec, self.decode_ahead = dataset.element_spec, dataset.decode_ahead
-        self.batches: Iterator[PartialBatch] = map(lambda x: PartialBatch(dataset, *x), elements)  # noqa: C417
+    def __init__(self, spec: Any, batches: Iterator[Any]) -> None:
+        self.element_spec, self.batches = spec, batches
 
     def __next__(self) -> Any:
-        return next(self.batches).whole
+        return whole_of(next(self.batches))
 
     def __iter__(self) -> Any:
         return self._real
@@ -150,7 +149,13 @@ class PartialIterator:
     def _real(self) -> Any:
         """Keras traces for one of TensorFlow's own iterators."""
         batches = self.batches
-        return tf_datasets.iterator_over(lambda: (x.whole for x in batches), self.element_spec)
+        return tf_datasets.iterator_over(lambda: map(whole_of, batches), self.element_spec)
+
+
+class PartialIterator(PythonIterator):
+    def __init__(self, dataset: PartialDataset, elements: Any) -> None:
+        super().__init__(dataset.element_spec, map(lambda x: PartialBatch(dataset, *x), elements))  # noqa: C417
+        self.decode_ahead = dataset.decode_ahead
 
 
 def whole_of(batch: Any) -> Any:
@@ -159,4 +164,4 @@ def whole_of(batch: Any) -> Any:
 
 def batches_of(iterator: Any) -> Any:
     """As cheaply as they can be had, and so perhaps partial."""
-    return iterator.batches if isinstance(iterator, PartialIterator) else iterator
+    return iterator.batches if isinstance(iterator, PythonIterator) else iterator

@@ -35,6 +35,7 @@ class SyncPoint(enum.Enum):
     TRIAL = "has timed a call"
     STEP = "has a training batch"
     BATCH = "compares a batch"
+    LOADED = "has loaded a batch for all"
     NO_STEP = "has no training batch left"
     STEPPED = "has taken a step"
     TEST = "has a validation batch"

@@ -1,19 +1,20 @@
 """Keras' Adam passes over a weight a dozen times. TensorFlow has one kernel for the same sums."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import keras_optimizers, patching
+from qnd.adapter import keras_optimizers
 
 _Adam = keras.optimizers.Adam
 
 
-def in_one_pass() -> AbstractContextManager[Any]:
+@contextmanager
+def in_one_pass() -> Iterator[None]:
     """For the block that traces a step."""
     # For the update under way, whose weights share them: most of its operations compute them.
     updates: list[dict[int, tuple[Any, dict[str, Any]]]] = []
@@ -41,8 +42,8 @@ def in_one_pass() -> AbstractContextManager[Any]:
             **by_rate[id(rate)][1],
         )
 
-    patches = keras_optimizers.updating(update), keras_optimizers.stepping_adam(step)
-    return patching.together(patches)
+    with keras_optimizers.updating(update), keras_optimizers.stepping_adam(step):
+        yield
 
 
 def _is_plain(optimizer: Any) -> bool:
