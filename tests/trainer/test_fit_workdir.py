@@ -21,7 +21,7 @@ import tensorflow as tf
 from qnd.fit.workdir import blobs, overlay, write_hooks
 from qnd.fit.workdir.workspace import Workspace
 from qnd.process.errors import DiskFullError, StorageError
-from qnd.storage import files
+from qnd.storage import background, files
 
 LARGE = "x" * 9000
 
@@ -252,6 +252,25 @@ def test_every_task_gets_back_what_was_kept(output, remote):
     with entered(follower):
         follower.restore(manifest)
         assert contents(".") == expected
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_file_that_an_earlier_attempt_delivered_goes_once_the_script_removes_it(output, remote):
+    folder = f"ram://{uuid.uuid4().hex}" if remote else str(output)
+    first, second = workspace_for(folder), workspace_for(folder)
+    with entered(first):
+        write("epoch-1")
+        write("kept")
+        manifest = first.keep({}, first.blobs)
+        first.publish()
+
+    with entered(second):
+        second.restore(manifest)
+        os.rename("epoch-1", "epoch-2")
+        second.publish()
+
+    background.wait()
+    assert sorted(tf.io.gfile.listdir(f"{folder}/files")) == ["epoch-2", "kept"]
 
 
 def test_a_log_that_is_held_open_goes_on_where_it_was(output):

@@ -145,8 +145,7 @@ class Workspace:
                     os.makedirs(path, exist_ok=True)
         open_files.go_to_end(paths)
         if self._output:
-            gone = [name for name, entry in manifest.items() if entry is None]
-            self.publisher.note_left_over([*gone, *(n for n in left_over if renamed(n) != n)])
+            self.publisher.note_left_over([*manifest, *(n for n in left_over if renamed(n) != n)])
 
     def deliver_strays(self) -> None:
         for stray, meant in list(self._overlay.strays()):
