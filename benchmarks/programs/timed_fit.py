@@ -107,7 +107,11 @@ else:
 # With the autotuner, plain Keras may wait seconds at an epoch's end.
 options = tf.data.Options()
 options.autotune.enabled = False
-batches = Photos() if kind == "pydataset" else batches.with_options(options)
+batches = batches.with_options(options)
+if kind == "pydataset":
+    # Keras makes a dataset of it, which needs those options too.
+    batches, make = Photos(), tf.data.Dataset.from_generator
+    tf.data.Dataset.from_generator = lambda *x, **y: make(*x, **y).with_options(options)
 
 with strategy.scope():
     inputs = keras.Input(shape, dtype="int64" if takes_words else "float32")

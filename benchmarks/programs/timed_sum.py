@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from qnd.contracts.cluster import find_cluster
+from qnd.distributed import spinning
 from qnd.distributed.group import Group
 from qnd.process import allocator
 
@@ -20,6 +21,7 @@ parser.add_argument("--delay", type=float, help="the seconds that a relay holds 
 options = parser.parse_args()
 
 allocator.keep_freed_memory()
+spinning.LONGEST_SECONDS = 0  # Or waiting would count as work.
 cluster, listener = find_cluster(), None
 if options.delay:
     # The relay takes the port that the other tasks call.

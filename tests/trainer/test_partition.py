@@ -240,6 +240,37 @@ def test_batch_normalisation_writes_out_no_repeated_gradient(is_static):
     assert "Tile" not in written_out(split)
 
 
+@pytest.mark.parametrize(
+    ("after", "is_folded"),
+    [
+        (lambda x, norm: norm(x), True),
+        (lambda x, norm: x * norm.gamma, True),
+        (lambda x, norm: norm(x, training=True), False),
+        (lambda x, norm: norm(x) + x, False),
+        (lambda x, norm: x * norm.gamma[:, None], False),
+    ],
+)
+def test_a_fixed_factor_for_each_channel_goes_into_the_filter(after, is_folded):
+    convolution, norm = layers.Conv2D(3, 2, use_bias=False), layers.BatchNormalization()
+    batch = (tf.constant(floats(4, 4, 2)),)
+    norm(convolution(*batch))
+    norm.set_weights([np.float32([1, 2, 3]) + n for n in range(4)])
+    split, inputs = traced(lambda x: tf.reduce_max(after(convolution(*x), norm), 1), batch)
+    split.adopt(ALL)
+
+    def in_shares(given):
+        shares = [split.even_share(given, n, 3) for n in range(3)]
+        return split.emit_split(given, LocalShares(shares))
+
+    function = split.traced(in_shares)
+    (found,) = tf_functions.call_flat(function, inputs, [])
+
+    np.testing.assert_allclose(found, split.function(batch), rtol=1e-4, atol=1e-5)
+    needed = operations.ancestors(function.graph.outputs[0].op)
+    filters = [op.inputs[1].op.type for op in needed if op.type == "Conv2D"]
+    assert (len(filters), "Mul" in filters) == (3, is_folded)
+
+
 @pytest.mark.parametrize("is_static", [True, False])
 @pytest.mark.parametrize(
     "compute",

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable
 
-_LONGEST_SECONDS = 0.002
+LONGEST_SECONDS = 0.002
 # Yielding takes longer only if another thread has run.
 _YIELD_SECONDS = 0.0005
 # The waits that then sleep at once, since a sleeper is woken sooner than a yielder gets its turn.
@@ -27,7 +27,7 @@ class Spinner:
             self._rest -= 1
             return
         began = now = self._clock()
-        while now - began < _LONGEST_SECONDS and not self._has_come():
+        while now - began < LONGEST_SECONDS and not self._has_come():
             os.sched_yield()
             before, now = now, self._clock()
             if now - before > _YIELD_SECONDS:

@@ -55,13 +55,13 @@ def _fingerprinting(dtype: Any, count: int) -> Any:
 def sampling(variables: Sequence[Any]) -> Callable[[], int]:
     """A function for the variables' values. Of a large one it reads only evenly spaced elements."""
 
-    def sample(variable: Any) -> Any:
-        flat = tf.reshape(variable.read_value(), [-1])
-        stride = (variable.shape.num_elements() or 0) // _SAMPLED | 1
-        return _fingerprint(flat[None, ::stride])
-
     def read() -> Any:
-        return tf.concat([_fingerprint(tf.constant(0)), *map(sample, variables)], 0)
+        by_dtype = defaultdict[Any, list[Any]](list, {tf.int32: [tf.constant([0])]})
+        for variable in variables:
+            flat = tf.reshape(variable.read_value(), [-1])
+            stride = (variable.shape.num_elements() or 0) // _SAMPLED | 1
+            by_dtype[flat.dtype].append(flat if stride == 1 else flat[::stride])
+        return tf.concat([_fingerprint(tf.concat(x, 0)[None]) for x in by_dtype.values()], 0)
 
     function = tf.function(read, autograph=False).get_concrete_function()
     return lambda: _hash(tf_functions.call_flat(function, []).numpy().tobytes())
@@ -69,7 +69,14 @@ def sampling(variables: Sequence[Any]) -> Callable[[], int]:
 
 def _fingerprint(tensor: Any) -> Any:
     rows = tensor if tensor.shape.rank else tensor[None]
-    return tf.raw_ops.Fingerprint(data=rows, method="farmhash64")
+    return tf.raw_ops.Fingerprint(data=rows, method=_method())
+
+
+@functools.cache
+def _method() -> Any:
+    """As text, it would send each eager call down a slow path."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.constant("farmhash64")
 
 
 def of_batch(batch: Any) -> int:

@@ -1,8 +1,9 @@
 """A traced function as plain nodes, with its calls inlined and its effects in a stated order."""
 
+import functools
 import hashlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,6 +91,10 @@ class Graph:
 
     def all_nodes(self) -> Iterator[Node]:
         return (each for node in self.nodes for each in node.nested())
+
+    @functools.cached_property
+    def readers(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(each for node in self.nodes for each in node.inputs)])
 
     @property
     def digest(self) -> bytes:
