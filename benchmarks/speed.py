@@ -38,13 +38,13 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "jpeg": Work(32, 8, 1.8),
-    "resnet": Work(64, 6, 1.7),
-    "transformer": Work(64, 6, 1.7),
-    "xla": Work(64, 6, 1.6),
-    "tape": Work(64, 20, 1.6),
-    "evaluate": Work(128, 12, 1.8),
-    "predict": Work(128, 12, 1.8),
+    "jpeg": Work(32, 32, 1.8),
+    "resnet": Work(64, 24, 1.7),
+    "transformer": Work(64, 24, 1.7),
+    "xla": Work(64, 24, 1.6),
+    "tape": Work(64, 40, 1.6),
+    "evaluate": Work(128, 24, 1.8),
+    "predict": Work(128, 24, 1.8),
     "small": Work(32, 2000, 0.95),
     "grouped": Work(32, 8000, 0.95),
     "pydataset": Work(32, 16, 0.95),
@@ -182,8 +182,8 @@ def main() -> None:
             work = (WORKS | EARLIER_WORKS)[kind]
             if kind in ("jpeg", "pydataset"):
                 write_photos(Path(photos), work.batch * work.steps)
-            # XLA cannot compile the peer's exchange on CPUs, and Keras 2 has no PyDataset.
-            lacks_peer = kind in ("xla", "pydataset")
+            # XLA cannot compile the peer's exchange on CPUs, and the last two add nothing on it.
+            lacks_peer = kind in ("xla", "grouped", "pydataset")
             able = {x: y for x, y in contenders.items() if not (x == PEER and lacks_peer)}
             race(figures, able, kind, work, photos)
             targets += targets_of(figures, kind, work, list(able))

@@ -283,16 +283,19 @@ def test_a_fixed_factor_for_each_channel_goes_into_the_filter(after, is_folded):
         lambda x, small: tf.broadcast_to(small[:, :, :1], [tf.shape(x)[0], 1, 3]) * x[:, :, :1],
         lambda x, small: tf.add_n([tf.add_n([x, y := tf.tile(small, [1, 4, 1])]), y, y, x]),
         lambda x, small: tf.add_n([tf.broadcast_to(small, tf.shape(x))] * 2),
+        lambda x, small: tf.where(small[:, :, :1] > tf.reduce_mean(small[:, :, 0]), x, -x),
+        lambda x, small: tf.where(small[:, :, :1] > tf.reduce_mean(small[:, :, 0]), x, small),
+        lambda x, small: tf.where(small > 0, x, -x),
         # These repeat more than one element, which no broadcast does.
         lambda x, small: tf.tile(x[:, :2], [1, 2, 1]) * x,
     ],
 )
-def test_sums_and_products_of_repeated_tensors_are_right(compute, is_static):
+def test_sums_products_and_choices_with_repeated_tensors_are_right(compute, is_static):
     dense = layers.Dense(3)
     dense.build([None, 2])
 
     def step(batch):
-        return compute(x := dense(batch[0]), x[:, :1])
+        return tf.cumsum(compute(x := dense(batch[0]), x[:, :1]), 1)
 
     split, inputs = traced(step, (tf.constant(floats(4, 2)),), is_static=is_static)
     split.adopt(ALL)
@@ -303,6 +306,15 @@ def test_sums_and_products_of_repeated_tensors_are_right(compute, is_static):
 
     (found,) = tf_functions.call_flat(split.traced(in_shares), inputs, [])
     np.testing.assert_allclose(found, step(inputs), rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_a_random_flip_copies_whole_rows():
+    model = keras.Sequential([keras.Input([4, 4, 2]), layers.RandomFlip("horizontal", seed=1)])
+    model.add(layers.Conv2D(1, 4))
+    split, _ = traced(lambda x: model(x[0], training=True), (tf.constant(floats(4, 4, 2)),))
+    split.adopt(ALL)
+
+    assert "Select" in written_out(split)
 
 
 def test_a_loop_exchanges_nothing_though_its_weights_have_as_many_rows_as_the_batch():

@@ -12,7 +12,7 @@ LONGEST_SECONDS = 0.002
 # Yielding takes longer only if another thread has run.
 _YIELD_SECONDS = 0.0005
 # The waits that then sleep at once, since a sleeper is woken sooner than a yielder gets its turn.
-_WAITS_ASLEEP = 200
+_WAITS_ASLEEP = 20
 
 
 class Spinner:

@@ -26,6 +26,7 @@ v1 = tf.compat.v1
 _QUICK_RECONNECTS = (
     "grpc.min_reconnect_backoff_ms=4000,grpc.dns_min_time_between_resolutions_ms=500"
 )
+_DROPS_PRIMITIVES = "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE"
 _GUARD_SECONDS = 0.01
 LOST_PEER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.DeadlineExceededError)
 
@@ -87,6 +88,8 @@ def prepare(config: RunConfig) -> None:
         tf_context.before_context_starts(tf_context.stop_threads_spinning)
         # Or the first session would size the pool of all later ones. The script need not see it.
         os.putenv("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
+        # Or each step would set up its convolutions' gradients anew. Each thread keeps its own.
+        os.putenv(_DROPS_PRIMITIVES, os.environ.get(_DROPS_PRIMITIVES, "false"))
 
 
 def _let_memory_grow() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_functions
-from qnd.keras_model.step import folding, noise, propagation, random_ops, schedule
+from qnd.keras_model.step import noise, peephole, propagation, random_ops, schedule
 from qnd.keras_model.step.broadcasts import Broadcasts
 from qnd.keras_model.step.graph import Graph, Node, Value
 from qnd.keras_model.step.layouts import PARTIAL, Facts, Layout, NotSplittableError, Split
@@ -177,8 +177,8 @@ class Emitter:
             return sharding.compute(inputs, share, copy)
         if is_sum:
             return copy(inputs)
-        folded = folding.folded(plan, node, inputs)
-        return folded or self._broadcasts.compute(plan, node, inputs, copy)
+        quicker = peephole.optimised(plan, node, inputs)
+        return quicker or self._broadcasts.compute(plan, node, inputs, copy)
 
     def _whole_node(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         if node.type == random_ops.RESERVE:
