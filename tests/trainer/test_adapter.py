@@ -37,6 +37,7 @@ from qnd.adapter import (
     tf_variables,
 )
 from qnd.process.errors import UserError
+from qnd_api import variables
 
 v1 = tf.compat.v1
 
@@ -531,6 +532,30 @@ def test_the_dataset_that_keras_makes_of_arrays_can_be_wrapped():
         of_a_dataset = model.evaluate(tf.data.Dataset.from_tensors((x, y)), verbose=0)
 
     assert (of_arrays, of_a_dataset) == (4, 2)
+
+
+def test_a_trainer_that_is_killed_as_it_saves_a_model_leaves_files_only_to_its_supervisor(
+    tasks, tmp_path
+):
+    program = """
+import os, textwrap, keras, tensorflow as tf
+from qnd.adapter import temporary_files
+from qnd.keras_model import exporting
+temporary_files.keep_in(os.environ["%s"])
+tf.autograph.to_graph(textwrap.indent)
+class Dying(keras.layers.Layer):
+    def save_assets(self, folder):
+        os._exit(9)
+exporting.save(keras.Sequential([keras.Input([1]), Dying()]), ".")
+"""
+    (common := tmp_path / "common").mkdir()
+    (own := tmp_path / "supervisors").mkdir()
+    env = {"TMPDIR": str(common), variables.HOST_FOLDER: str(own)}
+    task = tasks.start("task", program % variables.HOST_FOLDER, script="-c", env=env)
+
+    assert task.wait() == 9, task.log
+    assert list(common.iterdir()) == []
+    assert {"assets", "model.keras"} <= {each.name for each in own.rglob("*")}
 
 
 def test_a_sum_that_waits_for_ever_can_be_aborted(tasks):

@@ -1,7 +1,6 @@
 """Writes a Keras model as a SavedModel, and in Keras' own format."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from qnd.keras_model import building
-from qnd.process import logs
+from qnd.process import logs, supervisor_link
 from qnd.runtime.predictions import by_name
 from qnd.storage import files
 
@@ -64,7 +63,7 @@ def _from_parts(spec: Any, given: Iterator[Any]) -> Any:
 
 def save(model: Any, folder: str) -> None:
     """Keras writes only to a local disk, and a reader must never see half a file."""
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+    with supervisor_link.temporary_folder() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             model.save(os.path.join(scratch, name := _MODEL))

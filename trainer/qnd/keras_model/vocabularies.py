@@ -1,7 +1,6 @@
 """What layers know apart from their variables: vocabularies, bins, and what their hooks save."""
 
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.adapter import keras_models
+from qnd.process import supervisor_link
 
 PREFIX = "qnd/layers/"
 # The variables of a Normalization.
@@ -59,7 +59,7 @@ def settle(model: Any, saved: Mapping[str, Any]) -> None:
             store = {key: np.asarray(value) for key, value in store.items()}
             layer.load_own_variables(store | _under(f"{prefix}own/", saved))
         if assets := _under(f"{prefix}assets/", saved):
-            with tempfile.TemporaryDirectory() as folder:
+            with supervisor_link.temporary_folder() as folder:
                 for name, content in assets.items():
                     Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_bytes(content.tobytes())
@@ -114,7 +114,7 @@ def _read(layer: Any, *, hooks: bool = True) -> dict[str, Any]:
         others = {k: v for k, v in store.items() if not isinstance(v, keras.Variable)}
         found |= {f"own/{key}": np.asarray(value) for key, value in others.items()}
     if hooks and _has_own(layer, "save_assets"):
-        with tempfile.TemporaryDirectory() as folder:
+        with supervisor_link.temporary_folder() as folder:
             layer.save_assets(folder)
             for file in filter(Path.is_file, Path(folder).rglob("*")):
                 found[f"assets/{file.relative_to(folder)}"] = np.fromfile(file, np.uint8)

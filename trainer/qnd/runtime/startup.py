@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.adapter import tf_autograph, tf_context
+from qnd.adapter import temporary_files, tf_context
 from qnd.contracts.cluster import Cluster, Task
 from qnd.contracts.config import RunConfig
 from qnd.process import allocator, exits, logs, network, supervisor_link
@@ -78,7 +78,7 @@ def prepare(config: RunConfig) -> None:
     allocator.keep_freed_memory()
     _limit_threads(config)
     if folder := supervisor_link.parent_of_folders():
-        tf_autograph.keep_files_in(folder)
+        temporary_files.keep_in(folder)
     if wanted := as_step(os.environ.get(variables.GPUS)):
         seen = len(tf.config.list_physical_devices("GPU"))
         gpus.check_count(wanted=wanted, seen=seen, has_cuda=tf.test.is_built_with_cuda())

@@ -1,6 +1,5 @@
 """A model that takes JSON instances. It runs the SavedModel that an export would write."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.engine import Engine, InputFn
-from qnd.process import logs
+from qnd.process import logs, supervisor_link
 from qnd.process.errors import describe_op_error
 from qnd.runtime import startup
 from qnd.runtime.predictions import LONE_OUTPUT, each_example, to_json
@@ -30,7 +29,7 @@ class Predictor:
         postprocess: Callable[[Any], Any] | None,
     ) -> None:
         self._preprocess, self._postprocess = preprocess, postprocess
-        with tempfile.TemporaryDirectory() as scratch:
+        with supervisor_link.temporary_folder() as scratch:
             engine.export(f"{scratch}/model", checkpoint, receiver_fn)
             with tf.Graph().as_default():
                 self._session = v1.Session(config=startup.session_config(config))

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_profiler
-from qnd.process import logs
+from qnd.process import logs, supervisor_link
 from qnd.storage.records import RecordFile
 from qnd.training.leader import Action
 
@@ -29,7 +29,7 @@ class Profiler(Action):
             self.close()
             return None
         if self._scratch is None:
-            self._scratch = tempfile.TemporaryDirectory()
+            self._scratch = supervisor_link.temporary_folder()
             tf.profiler.experimental.start(self._scratch.name)
         return last
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import numpy as np
 from qnd.adapter import keras_models, keras_names
 from qnd.contracts.config import WarmStartSettings
 from qnd.keras_model import building, state, variable_owners, vocabularies
-from qnd.process import logs
+from qnd.process import logs, supervisor_link
 from qnd.process.errors import UserError
 from qnd.storage import files, warm_start
 
@@ -144,7 +143,7 @@ class WarmStart:
         # Such a file lists others, which lie beside it.
         shard = re.compile(rf"{re.escape(stem)}_[0-9]+\.weights\.h5")
         shards = filter(shard.fullmatch, files.names(folder)) if stem != name else ()
-        with tempfile.TemporaryDirectory() as scratch:
+        with supervisor_link.temporary_folder() as scratch:
             for each in (name, *shards):
                 files.download(os.path.join(folder, each), os.path.join(scratch, each))
             yield os.path.join(scratch, name)
