@@ -538,11 +538,11 @@ def test_a_trainer_that_is_killed_as_it_saves_a_model_leaves_files_only_to_its_s
     tasks, tmp_path
 ):
     program = """
-import os, textwrap, keras, tensorflow as tf
+import colorsys, os, keras, tensorflow as tf
 from qnd.adapter import temporary_files
 from qnd.keras_model import exporting
 temporary_files.keep_in(os.environ["%s"])
-tf.autograph.to_graph(textwrap.indent)
+tf.autograph.to_graph(colorsys.rgb_to_yiq)
 class Dying(keras.layers.Layer):
     def save_assets(self, folder):
         os._exit(9)
