@@ -100,7 +100,12 @@ class Donor:
             if self._pending and point.is_open():
                 self.answer(point, is_paused=True)
 
-        group.stand_by(point.ticket, lambda: group.rank == 0 and self.wants_pause(point), answer)
+        def waits() -> bool:
+            # A new leader may have become the first while another newcomer has this one's answer.
+            is_joined = any(each.is_joining for each in list(self._pending))
+            return self.wants_pause(point) if group.rank == 0 else is_joined
+
+        group.stand_by(point.ticket, waits, answer)
 
     def _unanswered_or_joining(self) -> list[_Pending]:
         return [each for each in list(self._pending) if each.is_joining or not each.answer.done()]
