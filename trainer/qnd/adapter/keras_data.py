@@ -26,7 +26,7 @@ def dropping_unread_batches(when: Callable[[], bool]) -> Patch:
     return intercepted(py_dataset_adapter.PyDatasetEnqueuer, "stop", stop)
 
 
-class PyBatches(NamedTuple):
+class PyDatasetSource(NamedTuple):
     dataset: Any
     # Of the batches of a pass that begins now, in Keras' order.
     numbers: Callable[[], list[int]]
@@ -37,7 +37,7 @@ class _Numbers(list[int]):
     num_batches = property(len)
 
 
-def _py_batches(epochs: Any) -> PyBatches | None:
+def _py_batches(epochs: Any) -> PyDatasetSource | None:
     """None unless each epoch loads all of a `PyDataset`, one batch after another."""
     adapter = epochs.data_adapter
     if not hasattr(adapter, "py_dataset") or adapter.enqueuer or not adapter.num_batches:
@@ -53,11 +53,13 @@ def _py_batches(epochs: Any) -> PyBatches | None:
         return list(counting._get_iterator())
 
     standardized = adapter._standardize_batch
-    return PyBatches(adapter.py_dataset, numbers, lambda at: standardized(adapter.py_dataset[at]))
+    return PyDatasetSource(
+        adapter.py_dataset, numbers, lambda at: standardized(adapter.py_dataset[at])
+    )
 
 
 @_needed
-def wrapping_datasets(wrap: Callable[[Any, bool, PyBatches | None], Any]) -> Patch:
+def wrapping_datasets(wrap: Callable[[Any, bool, PyDatasetSource | None], Any]) -> Patch:
     """Keras iterates over `wrap(dataset, is_of_arrays, py_batches)` in place of its dataset."""
     from keras.src.backend.tensorflow.trainer import TFEpochIterator
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.adapter.keras_data import PyBatches
+from qnd.adapter.keras_data import PyDatasetSource
 from qnd.distributed.state_transfer import JoinPoint
 from qnd.fit import batch_sync, purity, sharding
 from qnd.fit.calls.trial import CallTimer, SplitTrial
@@ -58,7 +58,7 @@ class Feeder:
         self._always_splits, self._turns = always_splits, SplitTrial(is_wanted=not always_splits)
         self._py_dataset: SharedPyDataset | None = None
 
-    def in_turns(self, source: PyBatches, dataset: Any) -> Any:
+    def in_turns(self, source: PyDatasetSource, dataset: Any) -> Any:
         """For a pass, in place of the `dataset` that Keras has made of the source."""
         is_in_vain = self._turns.has_lost or self._sync.has_differed or self.runner.step.is_whole
         if is_in_vain or (data := purity.data_behind(source.dataset)) is None:

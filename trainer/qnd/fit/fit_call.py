@@ -109,7 +109,7 @@ class FitCall:
         self._has_drawn_with_a_seed = True
 
     def _dataset_for(
-        self, dataset: Any, is_of_arrays: bool, py_batches: keras_data.PyBatches | None
+        self, dataset: Any, is_of_arrays: bool, py_batches: keras_data.PyDatasetSource | None
     ) -> Any:
         feeder = self._testing if self._is_validating else self._training
         is_shared = self._group.is_shared and feeder.runner.is_traced_by_keras

@@ -42,7 +42,7 @@ def data_behind(dataset: Any) -> list[Any] | None:
     if _is_trusted(type(dataset).__getitem__.__module__):
         return None
     try:
-        return _Walk().data_behind(dataset)
+        return _CodeWalk().data_behind(dataset)
     except _ImpureError:
         return None
 
@@ -63,7 +63,7 @@ def _is_trusted(module: Any) -> bool:
     return str(module).partition(".")[0] in _TRUSTED
 
 
-class _Walk:
+class _CodeWalk:
     def __init__(self) -> None:
         self._names: set[str] = set()
         # Of instances, classes and modules. A name may be looked up in any.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from qnd.adapter import tf_datasets
-from qnd.adapter.keras_data import PyBatches
+from qnd.adapter.keras_data import PyDatasetSource
 from qnd.fit import checksums, purity
 from qnd.fit.calls.trial import SplitTrial
 from qnd.fit.partial_batches import PythonIterator
@@ -33,7 +33,7 @@ class _Loaded(NamedTuple):
 class SharedPyDataset:
     """What Keras iterates over in place of its own dataset."""
 
-    def __init__(self, source: PyBatches, spec: Any) -> None:
+    def __init__(self, source: PyDatasetSource, spec: Any) -> None:
         self.source, self.element_spec, self._number = source, spec, 0
         # Of what a load could change in place.
         self.data: Sequence[Any] = ()
