@@ -81,7 +81,7 @@ class Ring:
             each.close()
 
     def _pass_on(self, header: bytes, going: Any, coming: Any) -> None:
-        """A small one takes two system calls and little else: a step has emptied all caches."""
+        """A small one runs as little code as it can, since a step has emptied all caches."""
         length, theirs = len(header) + going.nbytes, bytearray(len(header))
         try:
             sent = self._after.sendmsg((header, going), (), socket.MSG_DONTWAIT)

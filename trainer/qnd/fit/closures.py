@@ -44,8 +44,24 @@ def _is_the_scripts(function: Any) -> bool:
     return is_function and str(function.__module__).partition(".")[0] not in _LIBRARIES
 
 
+def instructions_in(code: CodeType) -> Iterator[tuple[CodeType, dis.Instruction]]:
+    """Also those of the functions and comprehensions within it, each with its own code."""
+    return ((each, x) for each in _nested(code) for x in dis.get_instructions(each))
+
+
+@functools.cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """Of the globals, attributes and modules that it uses, at any depth."""
+    return frozenset(name for each in _nested(code) for name in each.co_names)
+
+
 @functools.cache
 def _globals_in(code: CodeType) -> list[str]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return names + [name for each in inner for name in _globals_in(each)]
+    return [each.argval for _, each in instructions_in(code) if each.opname.endswith("_GLOBAL")]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _nested(each)

@@ -3,7 +3,6 @@
 It follows each name that `__getitem__` can come to. Whatever it does not know counts against it.
 """
 
-import dis
 import functools
 import pathlib
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from qnd.fit.closures import ClosureVariables
+from qnd.fit.closures import ClosureVariables, instructions_in, names_in
 from qnd.fit.resume import digests
 
 # Their functions keep nothing between calls, but for those with _RANDOM in their names.
@@ -105,7 +104,9 @@ class _CodeWalk:
 
     def _members(self, thing: Any) -> Iterator[Any]:
         if isinstance(thing, FunctionType):
-            self._names |= _names_in(thing.__code__)
+            if _may_keep_state(thing.__code__):
+                raise _ImpureError
+            self._names |= names_in(thing.__code__)
             yield from (thing.__defaults__, thing.__kwdefaults__)
             yield from (value for _, value in ClosureVariables([thing]))
         elif isinstance(thing, type):
@@ -147,12 +148,8 @@ def _is_stateless(thing: Any) -> bool:
 
 
 @functools.cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    for each in dis.get_instructions(code):
-        is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
-        if each.opname in _EFFECTS or is_nonlocal:
-            raise _ImpureError
-    if any(name in _DYNAMIC or _RANDOM in name.lower() for name in code.co_names):
-        raise _ImpureError
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner)
+def _may_keep_state(code: CodeType) -> bool:
+    return any(name in _DYNAMIC or _RANDOM in name.lower() for name in names_in(code)) or any(
+        each.opname in _EFFECTS or (each.opname == "STORE_DEREF" and each.argval in own.co_freevars)
+        for own, each in instructions_in(code)
+    )

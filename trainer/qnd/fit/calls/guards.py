@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 from collections.abc import Hashable
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.adapter import keras_models
-from qnd.fit.closures import ClosureVariables
+from qnd.fit.closures import ClosureVariables, names_in
 
 # What these hold changes no call's result, apart from the generators that `snapshot` reads.
 _LIBRARIES = frozenset(
@@ -44,12 +44,6 @@ def generators() -> Any:
 
 def _is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
-
-
-@functools.cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 class _Walk:
@@ -90,7 +84,7 @@ class _Walk:
         if hasattr(thing, "python_function"):
             return id(thing)
         if isinstance(thing, FunctionType) and not _is_library(thing.__module__):
-            names = _names_in(thing.__code__)
+            names = names_in(thing.__code__)
             if names & {"open", "input", "print"}:
                 raise OpaqueError
             around = [self.of(value, names) for _, value in ClosureVariables([thing])]
