@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from groups import PATIENCE, Trainers
+from groups import PATIENCE, Trainers, started
 from qnd.distributed import all_reduce, forming
+from qnd.distributed import ring as ring_module
 from qnd.distributed.group import Group
 from qnd.distributed.membership import view_of
 from qnd.distributed.port import Connection, call
@@ -94,6 +95,16 @@ def test_all_tasks_hear_of_a_lost_one(make_rings, fault, length):
     fault(lost)
 
     assert all(isinstance(each.exception(PATIENCE), OSError) for each in sums)
+
+
+def test_a_task_that_waits_to_send_hears_of_an_abort(make_rings):
+    lost, other = make_rings(2)
+    total = started(other.sum, own := np.ones(18_000_000, np.float32), 0)
+    lost._send(ring_module._HEADER.pack(0, own.nbytes), own[: len(own) // 2], 0)
+
+    lost.abort()
+
+    assert isinstance(total.exception(PATIENCE), OSError)
 
 
 def test_a_forked_child_keeps_no_connection_alive(make_rings):

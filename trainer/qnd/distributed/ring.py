@@ -6,7 +6,7 @@ TensorFlow's own ring packs each tensor into two nested messages, which costs th
 import functools
 import socket
 import struct
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _HEADER = struct.Struct("<qq")
 _ALIGNMENT = 64
 # Up to so many bytes of all tasks together, a hop costs more than sending each array whole.
 _SMALL_BYTES = 256 << 10
+_POLL_SECONDS = 0.1
 
 
 class Ring:
@@ -101,7 +102,14 @@ class Ring:
         if (filled := max(0, count - len(header))) < coming.nbytes:
             self._receive(coming.view(np.uint8).data[filled:])
         if sending:
-            sending.result()
+            self._await_sent(sending)
+
+    def _await_sent(self, sending: Future[None]) -> None:
+        """A peer that aborts with a full buffer takes no more bytes, and so sends no reset."""
+        while not wait([sending], _POLL_SECONDS).done:
+            if self._links[1].has_news():
+                raise ConnectionResetError
+        sending.result()
 
     def _send(self, header: bytes, going: Any, skipped: int) -> None:
         self._after.sendall(header[skipped:])
