@@ -199,7 +199,8 @@ class RunPolicy(Model):
     """How many failures the job recovers from without getting further than before."""
     restart_in_place: StrictBool | None = None
     """Replace only a lost pod, and restart a crashed trainer in its pod. The image needs qnd,
-    or injectRuntime. By default it is on if the command is `python -m qnd.fit`."""
+    or injectRuntime. By default it is on if the command is `python -m qnd.fit`, or is `python`
+    in a job with several tasks, qnd's flags and no ps."""
     node_lost_seconds: int = Field(default=30, strict=True, ge=0, le=MAX_SECONDS)
     """How long a task's node may be unreachable before the task counts as lost."""
     clean_pod_policy: Literal["Running", "All", "None"] = "Running"
@@ -415,8 +416,14 @@ class JobSpec(CheckedModel):
         is_chosen = self.run_policy.restart_in_place
         if is_chosen is None:
             program = {"command": self.command or (), "args": self.args}
-            is_chosen = self._knows_its_python and runs_fit(program)
+            is_chosen = self._is_all_reduce or (self._knows_its_python and runs_fit(program))
         return is_chosen or self.worker.min_replicas is not None
+
+    @property
+    def _is_all_reduce(self) -> bool:
+        """By a Python program that takes qnd's flags, and so has qnd."""
+        has_qnd = self.inject_flags and self.command and is_python(self.command[0])
+        return bool(has_qnd and not self.ps.replicas and len(self.training_tasks) > 1)
 
     @property
     def _knows_its_python(self) -> bool:

@@ -155,6 +155,26 @@ def test_in_a_users_image_it_is_the_default_only_if_the_command_names_the_python
     assert [make_job(command=x, **own).spec.restarts_in_place for x in commands] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_on"),
+    [
+        ({}, True),
+        ({"image": "mine"}, True),
+        ({"masters": 0, "workers": 2}, True),
+        ({"runPolicy": {"restartInPlace": False}}, False),
+        ({"workers": 0}, False),
+        ({"workers": 0, "evaluators": 1}, False),
+        ({"ps": 1}, False),
+        ({"injectFlags": False}, False),
+        ({"command": ["sh", "train.sh"]}, False),
+    ],
+)
+def test_it_is_the_default_for_all_reduce_by_a_program_that_has_qnd(changes, is_on):
+    job = make_job(**{"command": ["python", "train.py"], "workers": 1} | changes)
+
+    assert job.spec.restarts_in_place == is_on
+
+
 def test_the_api_server_fills_in_no_choice():
     (version,) = crd.definition()["spec"]["versions"]
     spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]

@@ -8,7 +8,7 @@ DATA = "examples/data/fashion-mnist"
 
 
 @pytest.mark.parametrize(
-    ("ps", "in_place"), [(0, True), (0, False), (1, False)], ids=["survivors", "all anew", "ps"]
+    ("ps", "in_place"), [(0, None), (0, False), (1, False)], ids=["survivors", "all anew", "ps"]
 )
 @pytest.mark.thorough
 def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps, in_place):
@@ -19,7 +19,7 @@ def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps, in_
         args=[*args, "--train_steps=500", "--decay_steps=500"],
         master={"template": on_node(cluster.nodes[0])},
         ps={"replicas": ps},
-        runPolicy={"restartInPlace": in_place},
+        runPolicy={} if in_place is None else {"restartInPlace": in_place},
         # The only one, so that no step can be taken until it has been replaced.
         worker={"replicas": 1, "template": on_node(cluster.nodes[-1])},
     )
@@ -37,7 +37,7 @@ def test_the_keras_example_survives_a_deleted_worker(cluster, namespace, ps, in_
     if ps:
         assert status["attempt"] == 1
         assert "worker-0 has rejoined" in namespace.logs("cnn-master-0")
-    elif in_place:
+    elif in_place is None:
         assert (status["attempt"], "resumedFromStep" in status) == (1, False)
         assert "worker-0 has joined: 2 of 2 tasks train on" in namespace.logs("cnn-master-0")
     else:

@@ -830,7 +830,10 @@ spec:
                     description: 'Replace only a lost pod, and restart a crashed trainer in its pod. The
                       image needs qnd,
 
-                      or injectRuntime. By default it is on if the command is `python -m qnd.fit`.'
+                      or injectRuntime. By default it is on if the command is `python -m qnd.fit`, or
+                      is `python`
+
+                      in a job with several tasks, qnd''s flags and no ps.'
                   nodeLostSeconds:
                     default: 30
                     description: How long a task's node may be unreachable before the task counts as lost.
