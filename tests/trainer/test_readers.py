@@ -53,14 +53,14 @@ def test_a_stream_stays_open_while_its_task_covers_for_another(feed, opened):
     assert readers.peek() == []
 
     readers.go_to(start.at([4, 4]), [0, 1])
-    assert (next_rows(readers), len(opened)) == ([[8, 10], [9, 11]], 2)
+    assert (next_rows(readers), len(opened)) == ([[8, 10], [9, 11]], 1)
     readers.go_to(start.at([4, 4]), [0, 1])
     assert next_rows(readers) == [[8, 10], [9, 11]]
     readers.note_step()
     readers.go_to(start.at([6, 6]), [0])
     assert next_rows(readers) == [[12, 14]]
     readers.go_to(start.at([20, 20]), [0])
-    assert (list(readers.iterator), len(opened)) == ([], 2)
+    assert (list(readers.iterator), len(opened)) == ([], 1)
 
 
 def test_a_stream_is_opened_anew_for_an_earlier_place_or_other_shares(feed):

@@ -198,7 +198,7 @@ def test_from_keras_ends_as_plain_keras_whoever_is_there(
 
     others = "wait with the state" if fewest is None else "train on"
     assert f"has left: {workers} of {workers + 1} tasks {others}" in log
-    assert shuffles or log.count("loading the rows") <= log.count("the script starts")
+    assert log.count("loading the rows") <= log.count("the script starts")
     assert set(weights(tmp_path / "output")["counting/seen"]) == {epochs}
     assert draws_a_dense_layer(tmp_path / "output")
     model = trained_by_keras(workers + 1, epochs)

@@ -11,6 +11,8 @@ from qnd.adapter.capability import needed_to
 from qnd.adapter.patching import Patch, intercepted
 
 _needed = needed_to("look into a tf.data.Dataset")
+_WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
+_PLAIN_SOURCES = ("_TensorSliceDataset", "_TensorDataset", "_RangeDataset", "CsvDatasetV2")
 
 
 @_needed
@@ -26,13 +28,14 @@ def datasets_behind(dataset: Any) -> list[Any]:
     while pending:
         each = pending.pop(0)
         found.append(getattr(each, "_dataset", each))  # A graph's datasets are wrapped.
-        pending += found[-1]._inputs()
+        pending += inputs_of(found[-1])
     return found
 
 
 @_needed
 def inputs_of(dataset: Any) -> list[Any]:
-    return list(dataset._inputs())
+    """A reader of lines or fixed records claims to have none, though it reads its files' names."""
+    return list(getattr(dataset, "_impl", dataset)._inputs())
 
 
 def is_shuffle(dataset: Any) -> bool:
@@ -106,16 +109,39 @@ def operations_in(dataset: Any) -> list[Any]:
     return [node for each in wrappers for node in tf_functions.operations_in(each.function)]
 
 
+def writes(dataset: Any) -> bool:
+    """Whether reading it changes a variable or a table."""
+    return any(node.op.startswith(_WRITES) for node in operations_in(dataset))
+
+
+@_needed
+def has_other_state(dataset: Any) -> bool:
+    """Whether anything but its shuffles may let one pass over it change another."""
+    stages = datasets_behind(dataset)
+    captured = (x for each in stages for f in each._functions() for x in f.function.captured_inputs)
+    calls = (node.op for node in operations_in(dataset))
+    return (
+        writes(dataset)
+        or not all(inputs_of(each) or _is_plain_source(each) for each in stages)
+        or any(each.dtype == tf.variant for each in captured)
+        or any("PyFunc" in each or each.startswith(("Iterator", "Queue")) for each in calls)
+    )
+
+
+def _is_plain_source(dataset: Any) -> bool:
+    """Any other may draw numbers, or hide a pipeline."""
+    specs = tf.nest.flatten(dataset.element_spec)
+    is_nested = any(isinstance(each, tf.data.DatasetSpec) for each in specs)
+    return type(dataset).__name__ in _PLAIN_SOURCES and not is_nested
+
+
 @_needed
 def tensors_in(dataset: Any) -> list[Any]:
     """Those that its sources hold, and those that its functions have captured."""
     found: list[Any] = []
     for each in datasets_behind(dataset):
-        for value in () if each._inputs() else vars(each).values():
-            if isinstance(value, tf.data.Dataset):  # A reader holds its files' names so.
-                found += tensors_in(value)
-            else:
-                found += value if isinstance(value, list | tuple) else [value]
+        for value in () if inputs_of(each) else vars(each).values():
+            found += value if isinstance(value, list | tuple) else [value]
         found += [x for wrapper in each._functions() for x in wrapper.function.captured_inputs]
     tensors = (x for x in found if isinstance(x, tf.__internal__.EagerTensor))
     return [x for x in tensors if x.dtype not in (tf.resource, tf.variant)]

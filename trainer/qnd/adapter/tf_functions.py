@@ -9,6 +9,7 @@ from qnd.adapter.capability import needed_to
 from qnd.adapter.patching import Patch, intercepted, replaced
 
 _needed = needed_to("split a tf.function among tasks")
+_CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
 
 
 @_needed
@@ -109,6 +110,19 @@ def operations_in(function: Any) -> list[Any]:
     """The definitions of all operations that a call may run."""
     functions = [function._inference_function, *functions_in(function).values()]
     return [node for each in functions for node in each.cached_definition.node_def]
+
+
+@_needed
+def stateful_in(function: Any) -> list[Any]:
+    """Those of them that have state, or call Python. A call or a loop has none of its own."""
+    from tensorflow.python.framework import op_def_registry
+
+    def has_state(node: Any) -> bool:
+        definition = op_def_registry.get(node.op)
+        is_stateful = definition is not None and definition.is_stateful
+        return "PyFunc" in node.op or (is_stateful and node.op not in _CALLS)
+
+    return list(filter(has_state, operations_in(function)))
 
 
 @_needed

@@ -1,19 +1,22 @@
 """Takes a `tf.data` pipeline apart, and puts its stages on other elements."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from qnd.adapter import tf_datasets
+from qnd.adapter import tf_datasets, tf_functions
 from qnd.adapter.capability import needed_to
 
 _needed = needed_to("decode only a task's own rows")
-_needed_to_share = needed_to("share a dataset that was shuffled outside its input function")
+_needed_to_share = needed_to("read an input function's dataset from its first order")
 # A shuffle's state is found in its graph, which holds a copy of all data behind it.
 _MAX_COPIED_BYTES = 256 << 20
 
 Stage = Callable[[Any], Any]
+# From flat tensors to flat tensors.
+Function = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def _is(dataset: Any, *kinds: str) -> bool:
@@ -25,6 +28,28 @@ def map_function(dataset: Any) -> Any:
     """Of a `map`: the concrete function from its input's flat tensors to its own."""
     is_map = _is(dataset, "_MapDataset", "_ParallelMapDataset")
     return dataset._map_func.function if is_map else None
+
+
+def called(function: Any, arguments: Sequence[Any]) -> list[Any]:
+    return tf_functions.call_in_graph(function, [*arguments, *function.captured_inputs])
+
+
+def mapped(dataset: Any, function: Function, like: Any) -> Any:
+    """With the structure of `like`, and in parallel if that is. Both must be dense."""
+
+    def call(*element: Any) -> Any:
+        outputs = function(tf.nest.flatten(element))
+        for output, spec in zip(outputs, tf.nest.flatten(like.element_spec), strict=True):
+            output.set_shape(spec.shape)
+        return tf.nest.pack_sequence_as(like.element_spec, list(outputs))
+
+    is_parallel = "_ParallelMapDataset" in tf_datasets.stages_of(like)
+    calls = tf.data.AUTOTUNE if is_parallel else None
+    return dataset.map(tf.autograph.experimental.do_not_convert(call), num_parallel_calls=calls)
+
+
+def is_dense(dataset: Any) -> bool:
+    return all(type(each) is tf.TensorSpec for each in tf.nest.flatten(dataset.element_spec))
 
 
 def is_zip(dataset: Any) -> bool:
@@ -71,16 +96,20 @@ def _shuffled_like(shuffle: Any, other: Any) -> Any:
     nodes = {node.name: node for node in tf_datasets.graph_of(shuffle).node}
     (last,) = (nodes[node.input[0]] for node in nodes.values() if node.op == "_Retval")
     generator = nodes[last.input[-1]].attr["value"].tensor.SerializeToString()
-    variant = tf.raw_ops.ShuffleDatasetV3(
+    variant = _shuffled(shuffle, other, tf.io.parse_tensor(generator, tf.resource))
+    return dataset_ops.UnaryUnchangedStructureDataset(other, variant)
+
+
+def _shuffled(shuffle: Any, other: Any, generator: Any) -> Any:
+    return tf.raw_ops.ShuffleDatasetV3(
         input_dataset=other._variant_tensor,
         buffer_size=shuffle._buffer_size,
         seed=shuffle._seed,
         seed2=shuffle._seed2,
-        seed_generator=tf.io.parse_tensor(generator, tf.resource),
-        reshuffle_each_iteration=last.attr["reshuffle_each_iteration"].b,
+        seed_generator=generator,
+        reshuffle_each_iteration=shuffle._reshuffle_each_iteration,
         **other._flat_structure,
     )
-    return dataset_ops.UnaryUnchangedStructureDataset(other, variant)
 
 
 @_needed
@@ -101,7 +130,52 @@ def has_seed(shuffle: Any) -> bool:
 
 @_needed_to_share
 def with_new_shuffles(dataset: Any) -> Any:
-    """A copy whose shuffles begin at their first order."""
+    """The same stages on the same data, whose shuffles begin at their first order.
+
+    None if a stage that follows a shuffle is of a kind that cannot be put on another.
+    """
+    if not any(map(tf_datasets.is_shuffle, tf_datasets.datasets_behind(dataset))):
+        return dataset
+    behind, *others = tf_datasets.inputs_of(dataset)
+    if others or (other := with_new_shuffles(behind)) is None:
+        return None
+    if _is(dataset, "_ShuffleDataset"):
+        return _put_on(other, dataset, _shuffled(dataset, other, tf.raw_ops.DummySeedGenerator()))
+    if _is(dataset, "_OptionsDataset"):
+        return other.with_options(dataset.options())
+    if map_function(dataset):
+        return _put_on(other, dataset, _mapped(dataset, other))
+    stage = batching(dataset) or passing_on(dataset)
+    return stage and stage(other)
+
+
+def _put_on(other: Any, stage: Any, variant: Any) -> Any:
+    made = copy.copy(stage)
+    made._input_dataset = other
+    tf.data.Dataset.__init__(made, variant)
+    return made
+
+
+def _mapped(stage: Any, other: Any) -> Any:
+    """By the very same function, since tracing it again might give another."""
+    function = map_function(stage)
+    named = {
+        "input_dataset": other._variant_tensor,
+        "other_arguments": function.captured_inputs,
+        "f": function,
+        "preserve_cardinality": True,
+        **stage._flat_structure,
+    }
+    if _is(stage, "_MapDataset"):
+        return tf.raw_ops.MapDataset(**named)
+    return tf.raw_ops.ParallelMapDatasetV2(
+        num_parallel_calls=stage._num_parallel_calls, deterministic=stage._deterministic, **named
+    )
+
+
+@_needed_to_share
+def copy_with_new_shuffles(dataset: Any) -> Any:
+    """For any stages, at the cost of a copy of all data behind them."""
     from tensorflow.python.data.ops import dataset_ops
 
     graph = tf_datasets.graph_of(dataset)

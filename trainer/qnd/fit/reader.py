@@ -24,7 +24,6 @@ from qnd.fit.resume.input_state import InputState
 from qnd.fit.resume.replay import Pass, Replay
 from qnd.process import logs, watchdog
 
-_WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
 # The batches that are read ahead of those must then be decoded again.
 _FEW_BATCHES = 4
 
@@ -188,7 +187,7 @@ def _is_opaque(data: Any) -> bool:
 
 def _carries_state(dataset: Any) -> bool:
     """Outside Python. A random operation does not: it starts again in each iterator."""
-    if any(node.op.startswith(_WRITES) for node in tf_datasets.operations_in(dataset)):
+    if tf_datasets.writes(dataset):
         return True
     restarting = (
         each

@@ -15,9 +15,9 @@ from qnd.inputs.tuning import unconverted
 from qnd.process import logs
 
 Dataset = tf.data.Dataset
-# From a share's number, an epoch and a seed, all tensors, to its elements in that epoch's order.
-# With None for a seed, the order does not matter.
-ShardFn = Callable[[Any, Any, Any], Any]
+# From a share's number, an epoch, a seed and how many to skip, all tensors, to the rest of its
+# elements in that epoch's order. With None for a seed, the order does not matter.
+ShardFn = Callable[[Any, Any, Any, Any], Any]
 
 # Input that repeats by itself never leaves its first epoch. Past this, skipping takes too long.
 _MAX_SKIPPED_ROWS, _MAX_SKIPPED_BATCHES = 1_000_000, 10_000
@@ -83,7 +83,7 @@ class Epochs:
         # An empty share must end the stream, not spin through its epochs.
         aside = self._sharder.among(readers, dict.fromkeys(self._needed(now), 0), afresh=True)
         first_element = Dataset.from_tensors(self._share_of(reader, first, readers)).flat_map(
-            unconverted(lambda number: aside(number, first, None).take(1))
+            unconverted(lambda number: aside(number, first, None, 0).take(1))
         )
         return first_element.flat_map(unconverted(lambda *_: stream))
 
@@ -140,7 +140,7 @@ class Epochs:
         done = tf.where(tf.equal(epoch, offset // EPOCH), offset % EPOCH, 0)
         skipped = tf.where(epoch > self._position.first_epoch, done, self._skippable(done))
         seed = (self._position.seed % 2**31) * 1_000_003 + epoch * 4099 + number
-        unread = share(number, epoch, seed).skip(skipped)
+        unread = share(number, epoch, seed, skipped)
         return _if(epoch >= offset // EPOCH, _numbered(unread, epoch * EPOCH + done + 1, at_once))
 
     def _left_by(self, partitionings: list[Partitioning]) -> Any:

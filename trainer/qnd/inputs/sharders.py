@@ -7,15 +7,16 @@ import pickle
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import tf_datasets
+from qnd.adapter import tf_datasets, tf_pipelines
 from qnd.inputs import in_memory, remote_files
+from qnd.inputs.deferred_maps import Deferred, deferred
 from qnd.inputs.epochs import ShardFn, shuffled
 from qnd.inputs.own_shuffles import OwnShuffles
 from qnd.inputs.py_datasets import PyBatches
@@ -47,7 +48,7 @@ class RecordSharder:
         def ahead(names: Any) -> Any:
             return remote_files.ahead(names) if source.is_stored else names
 
-        def share(number: Any, epoch: Any, seed: Any) -> Any:
+        def share(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
             names = Dataset.from_tensor_slices(files)
             if by_record:  # So all readers must see the records in one order.
                 records = ahead(names).flat_map(self._converted.records).shard(readers, number)
@@ -58,7 +59,7 @@ class RecordSharder:
                 )
             else:
                 records = ahead(names.shard(readers, number)).flat_map(self._converted.records)
-            return _mixed(source, records, source.example_capacity, seed)
+            return _mixed(source, records, source.example_capacity, seed).skip(skipped)
 
         return share
 
@@ -79,12 +80,36 @@ class ResultSharder:
     def result(self, share: int, readers: int) -> Any:
         """A dataset, `Arrays`, `PyBatches`, or else whatever the function gave."""
         files = tuple(self._source.files_of(share, readers))
-        kept = self._source.kept_arrays if files == tuple(self._source.files or ()) else None
         if files not in self._results:
-            self._results[files] = result = kept[files] if kept else self._call(files)
-            if kept is not None and isinstance(result, in_memory.Arrays):
-                kept[files] = result
+            self._results[files] = self._open(files)
         return self._results[files]
+
+    def _open(self, files: Sequence[str]) -> Any:
+        result = self._kept_or_called(files)
+        if not isinstance(result, Dataset):
+            return result
+        stages = " ".join(tf_datasets.stages_of(result))
+        self.may_be_endless |= self._is_unbounded and bool(_MAY_NOT_END.search(stages))
+        self.shuffles_itself |= "Shuffle" in stages
+        is_shared = self._source.shares_by_record(self._source.shards)
+        return self._shuffles.as_in_all_tasks(result) if is_shared else result
+
+    @property
+    def _is_unbounded(self) -> bool:
+        return self._source.epochs is None or self._source.is_plain
+
+    def _kept_or_called(self, files: Sequence[str]) -> Any:
+        source, seed = self._source, self._seed
+        if source.kept is None or source.shares_itself or len(files) < len(source.files or ()):
+            return self._call(files)
+        result = source.kept.get(seed)
+        if result is None or (isinstance(result, Dataset) and not tf.executing_eagerly()):
+            result = self._call(files)
+            is_dataset = isinstance(result, Dataset) and self._shuffles.can_keep(result)
+            if not (is_dataset or isinstance(result, in_memory.Arrays)):
+                return result
+            source.kept[seed] = result
+        return self._shuffles.from_the_start(result) if isinstance(result, Dataset) else result
 
     def _call(self, files: Sequence[str]) -> Any:
         arguments = {"filenames": list(files)} if files else {}
@@ -98,16 +123,9 @@ class ResultSharder:
         if isinstance(returned, keras.utils.PyDataset) and _drawn() != drawn:
             with seeded_python(self._seed):  # It shuffles as it is made, which all must do alike.
                 returned = call()
-        is_unbounded = self._source.epochs is None or self._source.is_plain
         if isinstance(returned, Iterator):
-            self.may_be_endless |= is_unbounded
+            self.may_be_endless |= self._is_unbounded
             return in_memory.from_generator(call, is_training=self._source.is_training)
-        if isinstance(returned, Dataset):
-            stages = " ".join(tf_datasets.stages_of(returned))
-            self.may_be_endless |= is_unbounded and bool(_MAY_NOT_END.search(stages))
-            self.shuffles_itself |= "Shuffle" in stages
-            is_shared = self._source.shares_by_record(self._source.shards)
-            return self._shuffles.as_in_all_tasks(returned) if is_shared else returned
         if isinstance(returned, keras.utils.PyDataset):
             return PyBatches(returned, self._seed)
         is_arrays = in_memory.is_arrays(returned) and not self._source.is_plain
@@ -121,37 +139,58 @@ class ResultSharder:
         results = {n: self.result(n, readers) for n in ([0] if is_one else sorted(needed))}
         if afresh and self.shuffles_itself:
             # Each pass over such a dataset changes the order of the next.
-            results = {n: self._call(source.files_of(n, readers)) for n in sorted(needed)}
+            results = {n: self._open(source.files_of(n, readers)) for n in sorted(needed)}
             is_one = False
         for n, result in results.items() if self.shuffles_itself else ():
             passes = (min(needed.values()) if is_one else needed[n]) // period
             self.has_lost_order |= not self._shuffles.pass_over(result, passes)
 
-        def share(number: Any, epoch: Any, seed: Any) -> Any:
-            parts = [
-                self._elements(result).take(-tf.cast(is_one or tf.equal(number, n), tf.int64))
-                for n, result in results.items()
-            ]
-            elements = functools.reduce(Dataset.concatenate, parts)
-            if source.shares_by_record(readers):
-                elements = elements.shard(readers, number)
-            if isinstance(next(iter(results.values())), Dataset):
-                return _mixed(source, elements, source.example_capacity, seed)
-            whole = tf.maximum(elements.cardinality(), 1)
-            if isinstance(self.results[0], PyBatches):  # `fit` shuffles its batches too.
-                mixed = _mixed(
-                    dataclasses.replace(source, batch_inputs=True), elements, whole, seed
+        parts = {n: self._part(result, readers) for n, result in results.items()}
+
+        def share(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
+            chosen = [
+                part(number, epoch, seed, skipped).take(
+                    -tf.cast(is_one or tf.equal(number, n), tf.int64)
                 )
-                return mixed.map(unconverted(lambda batch: tf.stack([epoch, batch])))
-            return _mixed(source, elements, whole, seed)
+                for n, part in parts.items()
+            ]
+            return functools.reduce(Dataset.concatenate, chosen)
 
         return share
 
-    def _elements(self, result: Any) -> Any:
-        if isinstance(result, Dataset):
-            return result
-        first = sum(each.rows for each in self.results[: self.results.index(result)])
-        return Dataset.range(first, first + result.rows)
+    def _part(self, result: Any, readers: int) -> ShardFn:
+        source = self._source
+
+        def own(elements: Any, number: Any) -> Any:
+            return elements.shard(readers, number) if source.shares_by_record(readers) else elements
+
+        def of_dataset(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
+            mixed = _mixed(source, own(later.sources, number), source.example_capacity, seed)
+            rest = mixed.skip(skipped)
+            return tf_pipelines.mapped(rest, later.decode, result) if later.is_costly else rest
+
+        def of_rows(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
+            first = sum(each.rows for each in self.results[: self.results.index(result)])
+            rows = own(Dataset.range(first, first + result.rows), number)
+            whole = tf.maximum(rows.cardinality(), 1)
+            if not isinstance(result, PyBatches):
+                return _mixed(source, rows, whole, seed).skip(skipped)
+            # `fit` shuffles its batches too.
+            mixed = _mixed(dataclasses.replace(source, batch_inputs=True), rows, whole, seed)
+            return mixed.skip(skipped).map(unconverted(lambda batch: tf.stack([epoch, batch])))
+
+        if not isinstance(result, Dataset):
+            return of_rows
+        later = _decoding_last(result) if source.shards > 1 else Deferred(result)
+        return of_dataset
+
+
+def _decoding_last(dataset: Any) -> Deferred:
+    """So a reader decodes neither the rows of others, nor those that it skips."""
+    if tf.executing_eagerly() and tf_pipelines.is_dense(dataset):
+        with suppress(Exception):  # What nobody foresaw must end slow and right.
+            return deferred(dataset, may_draw=True)
+    return Deferred(dataset)
 
 
 def _drawn() -> Any:

@@ -41,8 +41,8 @@ class Source:
     outlives_a_run: bool = False
     # Known from an earlier call. Arrays need no graph, and the function may need to be outside one.
     gives_arrays: bool = False
-    # What it has given for all files. A later stream of one training need not load that again.
-    kept_arrays: dict[tuple[str, ...], Any] | None = None
+    # What it has given for all files, by seed. A later stream of one training need not load that.
+    kept: dict[int, Any] | None = None
 
     @property
     def is_training(self) -> bool:

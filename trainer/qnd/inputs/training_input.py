@@ -45,7 +45,7 @@ class TrainingInput:
                 is_plain=True,
             ),
             mode=ModeKeys.TRAIN,
-            kept_arrays={},
+            kept={},
         )
         self.is_plain = self._source.is_plain
 
