@@ -17,6 +17,7 @@ class Holders:
         # The latest of each task, if no fault has struck it.
         self._spared: dict[str, psutil.Process] = {}
         self._struck: set[psutil.Process] = set()
+        self._struck_at: dict[str, float] = {}
         self._known: set[psutil.Process] = set()
         # Not the first, and only those that took a step.
         self.rounds = 0
@@ -34,7 +35,9 @@ class Holders:
         if has_stepped and not self._has_joined(LEADER, new[LEADER]):
             self._note_round(trainers)
             for task, at in new.items():
-                if at < new[LEADER] + _TOGETHER_SECONDS:
+                # One that replaces a trainer of this very round is a newcomer, however soon.
+                is_first = task == LEADER or self._struck_at.get(task, 0) < new[LEADER]
+                if is_first and at < new[LEADER] + _TOGETHER_SECONDS:
                     self._admit(task, trainers[task])
         for task, at in new.items():
             if trainers[task] not in self._known and self._has_joined(task, at):
@@ -44,9 +47,10 @@ class Holders:
                 self._admit(task, trainers[task])
         return {task: each for task, each in trainers.items() if each in self._known}
 
-    def note_struck(self, trainer: psutil.Process) -> None:
+    def note_struck(self, task: str, trainer: psutil.Process, at: float) -> None:
+        self._struck_at[task] = at
         self._struck.add(trainer)
-        self._spared = {task: each for task, each in self._spared.items() if each != trainer}
+        self._spared = {name: each for name, each in self._spared.items() if each != trainer}
 
     def _admit(self, task: str, trainer: psutil.Process) -> None:
         self._known.add(trainer)

@@ -289,9 +289,9 @@ class _Aim:
             victims, began = struck_with(fault, job, task), time.time()
             if FAULTS[fault](job, task):
                 job.log(f"FAULT {fault} {task} {moment}", began)
-                for each in filter(None, map(trainers.get, victims)):
-                    self.holders.note_struck(each)
-                    self._struck.add(each)
+                for victim in trainers.keys() & set(victims):
+                    self.holders.note_struck(victim, trainers[victim], began)
+                    self._struck.add(trainers[victim])
                 self.struck_at = self._last_struck[task] = began
                 self._unsaved_faults += 1
                 return True
