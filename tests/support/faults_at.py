@@ -12,6 +12,8 @@ from collections import Counter
 
 FAULTS = [each.split(":") for each in os.environ.get("FAULTS", "").split()]
 _counts, _groups = Counter(), []
+# For a program that runs no Python of its own in a step.
+before_each_sum = []
 
 
 def event(name):
@@ -45,6 +47,8 @@ def install():
     def add_up(group, own, label, ticket=None):
         _groups[:] = [group]
         if label:
+            for each in before_each_sum:
+                each()
             event("before_sum")
         total = real_sum(group, own, label, ticket)
         if label:

@@ -179,7 +179,7 @@ FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGK
     [
         (1, None, 5, [FOLLOWER, LEADER], False),
         (1, 0, 5, [FOLLOWER], False),
-        (2, 1, 601, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER], False),
+        (2, 1, 61, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER], False),
         (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"], False),
         (1, 0, 40, ["worker-0:after_sum:250:SIGKILL", "master-0:before_sum:700:SIGKILL"], True),
     ],

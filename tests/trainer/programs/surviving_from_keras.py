@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import faults_at  # noqa: F401
+import faults_at
 import qnd
 from qnd.process import logs
 
@@ -42,5 +42,7 @@ def rows():
 
 
 if __name__ == "__main__":
+    if len(faults_at.FAULTS) > 1:
+        faults_at.before_each_sum.append(faults_at.pace)
     logs.say(f"its size is in {os.environ.get('QND_SIZE_FILE')}")
     qnd.def_run(prepare_filename_queues=False)(qnd.from_keras(build), rows)
