@@ -30,6 +30,7 @@ from qnd_api.progress import ProgressLine, parse_line
 from qnd_api.task_logs import in_pods
 
 QND = Path(sys.executable).with_name("qnd")
+_HELPERS = {"-I", "-ISc"}
 STEADY = ROOT / "benchmarks/programs/steady.py"
 STEADY_FROM_KERAS = STEADY.with_name("steady_from_keras.py")
 LEADER = "master-0"
@@ -143,8 +144,8 @@ class Run(ABC):
 
     def _processes(self) -> list[psutil.Process]:
         ours = self._marked.find()
-        # Without the reapers of `qnd run`.
-        return [p for p in ours if p.info["cmdline"] and "-I" not in p.info["cmdline"]]
+        # Without the reapers of `qnd run`, and the filter of an import's output.
+        return [p for p in ours if (words := p.info["cmdline"]) and not _HELPERS & set(words)]
 
     def main_process(self, task: str) -> psutil.Process | None:
         """Its host, or with no host its trainer."""

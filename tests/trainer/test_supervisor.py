@@ -213,3 +213,19 @@ def test_nothing_outlives_a_killed_caller_or_server(start, tmp_path, victim):
 
     assert abs(caller.wait(EXIT_SECONDS)) == signal.SIGKILL
     assert wait_for("the end", lambda: has_ended(child) and has_ended(server), timeout=EXIT_SECONDS)
+
+
+def test_a_supervisor_gives_up_on_an_import_that_never_ends(start, tmp_path):
+    # It ends with the supervisor, which holds its input.
+    (tmp_path / "tensorflow.py").write_text("import os; os.read(0, 1); os._exit(0)")
+    program = (
+        "import os\n"
+        "from qnd.supervisor import main_loop, trainer\n"
+        "os.environ['PYTHONPATH'], trainer.IMPORT_SECONDS = os.getcwd(), 1\n"
+        "main_loop.main(['true'])"
+    )
+
+    supervisor = start("-Pc", program, how=afresh)
+
+    assert supervisor.wait(EXIT_SECONDS) == 75
+    assert "TensorFlow was not imported in 1 s" in (tmp_path / "err").read_text()

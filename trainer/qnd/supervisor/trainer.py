@@ -17,6 +17,8 @@ from qnd_api.fork_server import Child, ForkServer
 
 # A profiler stops a process for an instant. One that stays stopped holds up all of its peers.
 FROZEN_SECONDS = 5.0
+# For the fork server's imports, which a stuck volume or a stopped helper can hold up for ever.
+IMPORT_SECONDS = 600.0
 # For a trainer that has saved to write its result.
 EXIT_SECONDS = 1.0
 DELIVERY_SECONDS = 600.0
@@ -32,7 +34,7 @@ class TrainerLauncher:
         self._env = supervision.environment(command, os.environ)
         shared = self._env.pop(variables.FORK_SERVER, None)
         self._server = ForkServer.inherited(int(shared)) if shared else ForkServer.start(self._env)
-        self._was_ready = bool(shared)
+        self._was_ready, self._started_at = bool(shared), time.monotonic()
 
     def is_ready(self) -> bool:
         try:
@@ -42,7 +44,10 @@ class TrainerLauncher:
                 raise
             self._server.close()
             self._server, self._was_ready = ForkServer.start(self._env), False
+            self._started_at = time.monotonic()
             return False
+        if not is_ready and time.monotonic() - self._started_at > IMPORT_SECONDS:
+            raise ChildProcessError(f"TensorFlow was not imported in {IMPORT_SECONDS:.0f} s")
         self._was_ready |= is_ready
         return is_ready
 
