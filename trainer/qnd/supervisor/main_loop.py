@@ -114,7 +114,7 @@ class _Supervisor:
                 self._trainer.regroup(has_lost_a_worker=rounds.has_lost_a_worker)
             elif self._trainer and is_lost:
                 self._trainer.end_without_peers()
-            await asyncio.sleep(TURN_SECONDS)
+            await link.rest(TURN_SECONDS)
 
     def _resize(self, rounds: Rounds) -> None:
         path, now = os.environ.get(variables.SIZE_FILE), time.monotonic()

@@ -22,6 +22,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0
 _CONNECT_SECONDS = 1.5
 _RETRY_SECONDS = 0.1
+_CALL_AGAIN_SECONDS = 2 * _CONNECT_SECONDS
 _MAX_LINE_BYTES = 2**20
 _BROKEN = (
     *(OSError, ValueError, TypeError, KeyError),
@@ -70,6 +71,7 @@ class LeaderLink:
         self.reports: dict[str, Report] = {}
         # Known once a follower has called.
         self.own_ip: str | None = None
+        self._rested_at = time.monotonic()
 
     async def listen(self, address: Address) -> None:
         sock = network.bind(address)
@@ -78,6 +80,15 @@ class LeaderLink:
     def send(self, order: Order) -> None:
         for connection in self._connections.values():
             connection.send(order)
+
+    async def rest(self, seconds: float) -> None:
+        """Between two turns. Those that hung up while this process was frozen may call again."""
+        while True:
+            await asyncio.sleep(seconds)
+            before, self._rested_at = self._rested_at, time.monotonic()
+            if self._rested_at - before < SILENCE_SECONDS / 2:
+                return
+            seconds = _CALL_AGAIN_SECONDS
 
     async def until_alone(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
