@@ -160,17 +160,17 @@ def test_in_a_users_image_it_is_the_default_only_if_the_command_names_the_python
     [
         ({}, True),
         ({"image": "mine"}, True),
-        ({"masters": 0, "workers": 2}, True),
+        ({"master": {"replicas": 0}, "worker": {"replicas": 2}}, True),
         ({"runPolicy": {"restartInPlace": False}}, False),
-        ({"workers": 0}, False),
-        ({"workers": 0, "evaluators": 1}, False),
-        ({"ps": 1}, False),
+        ({"worker": {}}, False),
+        ({"worker": {}, "evaluator": {"replicas": 1}}, False),
+        ({"ps": {"replicas": 1}}, False),
         ({"injectFlags": False}, False),
         ({"command": ["sh", "train.sh"]}, False),
     ],
 )
 def test_it_is_the_default_for_all_reduce_by_a_program_that_has_qnd(changes, is_on):
-    job = make_job(**{"command": ["python", "train.py"], "workers": 1} | changes)
+    job = make_job(**{"command": ["python", "train.py"], "worker": {"replicas": 1}} | changes)
 
     assert job.spec.restarts_in_place == is_on
 
