@@ -42,6 +42,10 @@ def is_shuffle(dataset: Any) -> bool:
     return "Shuffle" in type(dataset).__name__
 
 
+def shuffles_in(dataset: Any) -> list[Any]:
+    return list(filter(is_shuffle, datasets_behind(dataset)))
+
+
 def shuffles_moved(dataset: Any, unknown_behind: Collection[str]) -> list[Any] | None:
     """Those that reading it moves on to their next order, once its caches are full.
 

@@ -134,7 +134,7 @@ def with_new_shuffles(dataset: Any) -> Any:
 
     None if a stage that follows a shuffle is of a kind that cannot be put on another.
     """
-    if not any(map(tf_datasets.is_shuffle, tf_datasets.datasets_behind(dataset))):
+    if not tf_datasets.shuffles_in(dataset):
         return dataset
     behind, *others = tf_datasets.inputs_of(dataset)
     if others or (other := with_new_shuffles(behind)) is None:

@@ -196,15 +196,11 @@ def _carries_state(dataset: Any) -> bool:
     )
     # Keras keeps one iterator for an endless dataset, which is read in any case.
     is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-    return not is_endless and any(map(_is_shuffled, restarting))
-
-
-def _is_shuffled(dataset: Any) -> bool:
-    return any("Shuffle" in stage for stage in tf_datasets.stages_of(dataset))
+    return not is_endless and any(map(tf_datasets.shuffles_in, restarting))
 
 
 def _is_random(dataset: Any) -> bool:
-    return _is_shuffled(dataset) or bool(tf_datasets.python_functions_in(dataset))
+    return bool(tf_datasets.shuffles_in(dataset) or tf_datasets.python_functions_in(dataset))
 
 
 def usable(batch: Any) -> Any:

@@ -34,24 +34,25 @@ class OwnShuffles:
         """Whether its copies `from_the_start` stand for further calls of the function."""
         return (
             tf.executing_eagerly()
-            and self._has_made(_shuffles_in(dataset))
+            and self._has_made(tf_datasets.shuffles_in(dataset))
             and not tf_datasets.has_other_state(dataset)
             and tf_pipelines.with_new_shuffles(dataset) is not None
         )
 
     def from_the_start(self, kept: Any) -> Any:
-        dataset = tf_pipelines.with_new_shuffles(kept)
-        self._made += _shuffles_in(dataset)
+        """None if its stages cannot be put on new shuffles."""
+        if (dataset := tf_pipelines.with_new_shuffles(kept)) is not None:
+            self._made += tf_datasets.shuffles_in(dataset)
         return dataset
 
     def as_in_all_tasks(self, dataset: Any) -> Any:
         """One that the script has shuffled earlier may have moved on in some tasks only."""
-        shuffles = _shuffles_in(dataset)
+        shuffles = tf_datasets.shuffles_in(dataset)
         if self._has_made(shuffles) or not tf.executing_eagerly():
             return dataset
         has_seeds = all(map(tf_pipelines.has_seed, shuffles))
-        if has_seeds and tf_pipelines.with_new_shuffles(dataset) is not None:
-            return self.from_the_start(dataset)
+        if has_seeds and (renewed := self.from_the_start(dataset)) is not None:
+            return renewed
         if has_seeds and tf_pipelines.bytes_behind(dataset) <= _MAX_COPIED_BYTES:
             with suppress(tf.errors.OpError):
                 return tf_pipelines.copy_with_new_shuffles(dataset)
@@ -78,7 +79,3 @@ class OwnShuffles:
 
     def _has_made(self, shuffles: Sequence[Any]) -> bool:
         return set(map(id, shuffles)) <= set(map(id, self._made))
-
-
-def _shuffles_in(dataset: Any) -> list[Any]:
-    return list(filter(tf_datasets.is_shuffle, tf_datasets.datasets_behind(dataset)))

@@ -90,7 +90,7 @@ class ResultSharder:
             return result
         stages = " ".join(tf_datasets.stages_of(result))
         self.may_be_endless |= self._is_unbounded and bool(_MAY_NOT_END.search(stages))
-        self.shuffles_itself |= "Shuffle" in stages
+        self.shuffles_itself |= bool(tf_datasets.shuffles_in(result))
         is_shared = self._source.shares_by_record(self._source.shards)
         return self._shuffles.as_in_all_tasks(result) if is_shared else result
 
