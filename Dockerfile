@@ -37,10 +37,11 @@ COPY --from=requirements /trainer.txt /gpu.txt /opt/requirements/
 RUN pip install --no-compile -c /opt/requirements/constraints.txt \
     -r "/opt/requirements/$([ "$GPU" = 1 ] && echo gpu || echo trainer).txt" \
  && (python -m compileall -qq -j0 /opt/venv/lib || true)
-# injectRuntime copies packages to images of other Pythons. Only this one has a module for each.
-RUN cd "$(python -c 'import rpds; print(*rpds.__path__)')" && for version in 3.11 3.12 3.13 3.14; do \
+# injectRuntime copies packages to images of other Pythons. Only these have a module for each.
+RUN cd /opt/venv/lib/*/site-packages && for version in 3.11 3.12 3.13 3.14; do \
     pip install -q -c /opt/requirements/constraints.txt --python-version $version --no-deps \
-      --target /tmp/rpds rpds-py && cp -n /tmp/rpds/rpds/*.so .; rm -r /tmp/rpds || exit; done
+      --target /tmp/other rpds-py crc32c && cp -n /tmp/other/rpds/*.so rpds \
+      && cp -n /tmp/other/crc32c/*.so crc32c; rm -r /tmp/other || exit; done
 
 FROM pinned AS package
 RUN pip install -c /opt/requirements/constraints.txt hatchling

@@ -99,16 +99,22 @@ def peak(*commands: list[str]) -> float:
 def pause(figures: Figures, spare_cores: int) -> float:
     """The seconds that training loses to a save, which include its share of the cores."""
     every, saves = 12, 2
-    steps = every * (saves + 1)
+    # No multiple, so that the last save is a plain one: training waits, and TensorFlow writes.
+    steps = every * (saves + 1) - 1
     flags = f"--train_steps={steps}", f"--save_checkpoints_steps={every}", "--min_eval_frequency=0"
     cores = [f"--num_cores={len(os.sched_getaffinity(0)) - spare_cores}"] if spare_cores else []
     progress = run_job(large("qnd", *flags, *cores)).progress
     reached = {report.step: at for at, report in reversed(progress)}
     calm = statistics.median(reached[step + 1] - reached[step] for step in range(2, every))
-    # The last step has no line until it is saved, and that save is one that training waits for.
-    write = reached[steps] - reached[steps - 1] - calm
-    figures.add(f"seconds to write, {spare_cores} spare cores", write)
-    return (reached[steps - 1] - reached[every - 1] - calm * (steps - every)) / saves
+
+    def lost(first: int, last: int) -> float:
+        return reached[last] - reached[first] - calm * (last - first)
+
+    # The last step has no line until it is saved.
+    figures.add(f"seconds to write, {spare_cores} spare cores", lost(steps - 1, steps))
+    figures.add(f"seconds lost to the first, {spare_cores} spare", lost(every - 1, 2 * every - 1))
+    figures.add(f"seconds lost to the second, {spare_cores} spare", lost(2 * every - 1, steps - 1))
+    return lost(every - 1, steps - 1) / saves
 
 
 def models(figures: Figures) -> list[Target]:

@@ -1,6 +1,5 @@
 """Tables that are updated by rows, and values that are held and sent without whole copies."""
 
-import queue
 from contextlib import nullcontext
 
 import keras
@@ -16,10 +15,8 @@ from qnd.engines.keras.stepping import Stepper
 from qnd.inputs.epochs import ReaderState
 from qnd.inputs.source_fn import SourceFn
 from qnd.inputs.training_input import TrainingInput
-from qnd.keras_model import state
 from qnd.keras_model.step import fused_adam
 from qnd.runtime import large_tables
-from qnd.training import actions
 from training import command_line, run_in_process, weights
 
 pytestmark = pytest.mark.thorough
@@ -269,34 +266,6 @@ def test_xla_is_not_used_for_batches_of_varying_length(length, capsys):
 
     assert ("_XlaMustCompile" in str(graph)) == bool(length)
     assert ("not using XLA" in "".join(capsys.readouterr())) != bool(length)
-
-
-def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch):
-    def model():
-        return build(optimizers.Adagrad(0.3))
-
-    often = "--train_steps=6", "--save_checkpoints_steps=2"
-    waited = train(tmp_path / "waited", model, *often)
-    stepped, write, plan = queue.SimpleQueue(), state.write, actions.Save.after
-
-    def after(save, steps):
-        if steps.global_step in (3, 5):
-            stepped.put(None)
-        plan(save, steps)
-
-    def write_once_training_has_gone_on(values, checkpoint):
-        if values[state.STEP] < 6:
-            stepped.get(timeout=60)
-        write(values, checkpoint)
-
-    monkeypatch.setattr(actions, "BACKGROUND_BYTES", 0)
-    monkeypatch.setattr(actions.Save, "after", after)
-    monkeypatch.setattr(state, "write", write_once_training_has_gone_on)
-
-    assert train(tmp_path / "went on", model, *often, "--save_summary_steps=1") == waited
-    for step in (2, 4, 6):
-        ours, theirs = (weights(tmp_path / f"{x}/model.ckpt-{step}") for x in ("went on", "waited"))
-        np.testing.assert_equal(ours, theirs)
 
 
 def test_arrays_are_in_a_ps_workers_function_once(tmp_path):

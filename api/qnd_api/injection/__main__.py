@@ -10,8 +10,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-# Beyond what TensorFlow and Keras bring: for stores, serving, patches, notebooks and GPUs.
-_NEEDED = ("obstore", "wcmatch", "aiohttp", "wrapt", "ipython", "nbformat", "nvidia-ml-py")
+# Beyond what TensorFlow and Keras bring: for stores, saves, serving, patches, notebooks and GPUs.
+_NEEDED = (
+    *("obstore", "wcmatch", "crc32c", "aiohttp"),
+    *("wrapt", "ipython", "nbformat", "nvidia-ml-py"),
+)
 # Thousands of files, which only complete what a person types.
 _NEEDLESS = ("jedi",)
 _OF_OTHER_PARTS = ("qnd_cli", "qnd_client", "qnd_operator")

@@ -56,8 +56,8 @@ class Snapshot:
     nan_variable: Callable[[], str | None] = lambda: None
     # None for input whose position cannot be told.
     position: DataPosition | None = None
-    # Not 0 if it holds the values itself, so that any thread may write it while training goes on.
-    held_bytes: int = 0
+    # All that `write` writes, if this process holds it. A copy can be written as training goes on.
+    values: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Training(Protocol):

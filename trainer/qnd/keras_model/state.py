@@ -184,7 +184,7 @@ class ModelState:
             write=write_all,
             nan_variable=lambda: poisoned[0] or _first_nan(own),
             position=position,
-            held_bytes=0 if self.tables else size_of(own.values()),
+            values={} if self.tables else values,
         )
 
     def nan_variable(self) -> str | None:

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from qnd.storage.tensor_bundle import DATA_SUFFIX
+
 SLICE_BYTES = 64 << 20
 
 
@@ -69,7 +71,7 @@ def has_nan(tensor: Any) -> bool:
 
 def is_sliced(prefix: str) -> bool:
     """Without pieces, qnd writes one data file."""
-    return not tf.io.gfile.exists(f"{prefix}.data-00000-of-00001")
+    return not tf.io.gfile.exists(prefix + DATA_SUFFIX)
 
 
 def restore(prefix: str, name: str, dtype: Any, region: str = "") -> Any:

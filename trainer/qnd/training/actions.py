@@ -4,12 +4,16 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+import tensorflow as tf
+
 from qnd.contracts.config import DEFAULT_CHECKPOINT_SECS, RunConfig
-from qnd.contracts.engine import Steps, Training
+from qnd.contracts.engine import Snapshot, Steps, Training
 from qnd.process import watchdog
 from qnd.process.usage import meter
-from qnd.storage import saving
+from qnd.runtime import memory
+from qnd.storage import saving, tensor_slices
 from qnd.storage.checkpoints import Checkpoints
+from qnd.storage.staging import StagingBuffer
 from qnd.storage.summaries import Summaries
 from qnd.training.leader import Action
 from qnd.training.progress import ProgressTracker
@@ -21,6 +25,8 @@ from qnd_api.progress import MAX_STEP
 
 # A smaller model is written sooner than it would be missed.
 BACKGROUND_BYTES = 64 << 20
+# Of what is free between steps, since the next ones need room for their gradients.
+_SHARE_OF_MEMORY = 0.5
 
 
 class Summarize(Action):
@@ -94,6 +100,7 @@ class Save(Action):
     """`first` is called before each save. `spare` names the steps whose checkpoints must stay.
 
     Unless it `waits`, training goes on while a checkpoint is uploaded or a large one is written.
+    `is_read_soon` tells whether training will then wait for the next one to be read.
     """
 
     def __init__(
@@ -104,8 +111,10 @@ class Save(Action):
         *,
         first: Callable[[], None],
         spare: Callable[[], Collection[int | None]],
+        is_read_soon: Callable[[], bool],
         waits: bool,
     ) -> None:
+        self._staging, self._is_read_soon = StagingBuffer(), is_read_soon
         self._training, self._progress, self._first, self._spare = training, progress, first, spare
         self._checkpoints, self._waits = Checkpoints.of(config), waits
         self._schedule = SaveSchedule(
@@ -129,6 +138,7 @@ class Save(Action):
                 self._has_just_saved = self._save(waits=self._waits or steps.ends_epoch)
 
     def finish(self, *, is_cut_short: bool) -> None:
+        self._staging.close()
         if self._save(waits=True):
             return
         if not self._progress.saves:
@@ -145,20 +155,28 @@ class Save(Action):
         with self._schedule.saving(step):
             self._first()
             snapshot = self._training.snapshot()
-            is_large = snapshot.held_bytes >= BACKGROUND_BYTES
-            waits |= not (is_large or stores.is_url(self._checkpoints.folder))
-            saving.save(self._checkpoints, step, snapshot, may_go_on=is_large and not waits)
+            is_staged = not waits and _suits_staging(snapshot)
+            if is_staged:
+                snapshot = self._staging.stage(snapshot, is_read_soon=self._is_read_soon())
+            waits |= not (is_staged or stores.is_url(self._checkpoints.folder))
+            saving.save(self._checkpoints, step, snapshot, may_go_on=is_staged)
         # The other actions may still be at the one before.
         in_use = None if waits else self._progress.checkpoint
         self._has_spared_one = not waits
-        self._schedule.follow(
-            self._checkpoints.folder,
-            tidy=lambda: self._checkpoints.tidy(spare={*self._spare(), in_use}),
-            report=lambda: self._progress.saved(step),
-        )
+
+        def tidy() -> None:
+            self._staging.release()
+            self._checkpoints.tidy(spare={*self._spare(), in_use})
+
+        self._schedule.follow(self._checkpoints.folder, tidy, lambda: self._progress.saved(step))
         if waits:
             self._schedule.wait()
         return True
+
+
+def _suits_staging(snapshot: Snapshot) -> bool:
+    size = sum(tensor_slices.bytes_of(x) for x in snapshot.values.values() if tf.is_tensor(x))
+    return BACKGROUND_BYTES < size < memory.available_bytes() * _SHARE_OF_MEMORY
 
 
 class AtEnd(Action):

@@ -54,11 +54,22 @@ class LeaderOptions:
         offers, uses = early_stopping is not None, list(self.exports)
         # Or the step at which it stops would depend on the speed of an upload.
         waits = offers and not has_evaluator
+        save = Save(
+            config,
+            training,
+            progress,
+            first=summarize.flush,
+            spare=spare,
+            is_read_soon=lambda: bool(
+                self.evaluation and self.evaluation.is_due(progress.saves + 1)
+            ),
+            waits=waits,
+        )
         wanted: list[Action] = [
             Profiler(config.profile_steps, checkpoints.folder),
             summarize,
             PrintProgress(config, progress),
-            Save(config, training, progress, first=summarize.flush, spare=spare, waits=waits),
+            save,
         ]
         if has_evaluator:
             wanted.append(RequestEvaluation(checkpoints, progress, offers=offers))
