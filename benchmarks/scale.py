@@ -96,25 +96,46 @@ def peak(*commands: list[str]) -> float:
         return max(run_job(command, folder=folder).peak_mebibytes[0] for command in commands)
 
 
+def step_times(steps: int, *flags: str) -> list[float]:
+    """By the step, from 2 on. The last one's includes its save, since only then it has a line."""
+    os.sync()  # Or it would pay for the writes of the run before.
+    command = large("qnd", f"--train_steps={steps}", "--min_eval_frequency=0", *flags)
+    reached = {report.step: at for at, report in reversed(run_job(command).progress)}
+    return [0, 0, *(reached[step] - reached[step - 1] for step in range(2, steps + 1))]
+
+
+def plain_save() -> float:
+    """In a job of its own: after a save in the background, it would find pages that are warm."""
+    *_, one, two, three, last = step_times(5)
+    return last - statistics.median([one, two, three])
+
+
 def pause(figures: Figures, spare_cores: int) -> float:
     """The seconds that training loses to a save, which include its share of the cores."""
-    every, saves = 12, 2
-    # No multiple, so that the last save is a plain one: training waits, and TensorFlow writes.
-    steps = every * (saves + 1) - 1
-    flags = f"--train_steps={steps}", f"--save_checkpoints_steps={every}", "--min_eval_frequency=0"
+    every, saves, disturbed = 8, 2, 4
     cores = [f"--num_cores={len(os.sched_getaffinity(0)) - spare_cores}"] if spare_cores else []
-    progress = run_job(large("qnd", *flags, *cores)).progress
-    reached = {report.step: at for at, report in reversed(progress)}
-    calm = statistics.median(reached[step + 1] - reached[step] for step in range(2, every))
+    times = step_times(every * (saves + 1) - 1, f"--save_checkpoints_steps={every}", *cores)
+    losses = []
+    for number in range(1, saves + 1):
+        first, end = number * every + 1, number * every + 1 + disturbed
+        # The steps around them, since the machine's speed drifts.
+        calm = statistics.median([*times[first - 2 : first], *times[end : end + 2]])
+        losses.append(sum(times[first:end]) - calm * disturbed)
+        figures.add(f"seconds lost to save {number}, {spare_cores} spare cores", losses[-1])
+    return statistics.mean(losses)
 
-    def lost(first: int, last: int) -> float:
-        return reached[last] - reached[first] - calm * (last - first)
 
-    # The last step has no line until it is saved.
-    figures.add(f"seconds to write, {spare_cores} spare cores", lost(steps - 1, steps))
-    figures.add(f"seconds lost to the first, {spare_cores} spare", lost(every - 1, 2 * every - 1))
-    figures.add(f"seconds lost to the second, {spare_cores} spare", lost(2 * every - 1, steps - 1))
-    return lost(every - 1, steps - 1) / saves
+def pauses(figures: Figures) -> list[Target]:
+    plain = "seconds of a plain save"
+    names = {spare: f"seconds of pause, {spare} spare cores" for spare in (0, 1)}
+    figures.race(
+        {plain: plain_save} | {x: functools.partial(pause, figures, n) for n, x in names.items()}
+    )
+    busy, spare = (figures.ratio(name, plain) for name in names.values())
+    return [
+        ("pause, over a plain save", busy, "<=", 0.25),
+        ("the same pause, with a core to spare", spare, "<=", 0.25),
+    ]
 
 
 def models(figures: Figures) -> list[Target]:
@@ -126,27 +147,17 @@ def models(figures: Figures) -> list[Target]:
             "MiB: Keras": lambda: peak(large("keras", 8), large("keras", 8)),
             "MiB: qnd": by_qnd(),
             "MiB: qnd, background": by_qnd("--save_checkpoints_steps=4"),
-            **{
-                f"seconds of pause, {n} spare cores": functools.partial(pause, figures, n)
-                for n in (0, 1)
-            },
         }
     )
     ratio = figures.ratio
-    busy, spare = (
-        ratio(f"seconds of pause, {n} spare cores", f"seconds to write, {n} spare cores")
-        for n in (0, 1)
-    )
     return [
         ("memory, over Keras", ratio("MiB: qnd", "MiB: Keras"), "<=", 1.2),
         ("the same, in the background", ratio("MiB: qnd, background", "MiB: Keras"), "<=", 1.8),
-        ("pause, over the write", busy, "<=", 0.25),
-        ("the same pause, with a core to spare", spare, "<=", 0.25),
     ]
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (tables, huge, models)}
+    parts = {each.__name__: each for each in (tables, huge, models, pauses)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--rounds", type=int, default=3)
