@@ -25,8 +25,9 @@ from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.inputs.iterators import batch_size_of
 from qnd.process.errors import UserError
 
-# Tasks that each take the whole step compare their batches about this often.
-_SECONDS_APART = 0.1
+# Tasks that each take the whole step compare their batches about this often, for each step of a
+# call, since a call that is compared takes its steps one by one. A stop waits for the next.
+_SECONDS_APART, _MOST_SECONDS_APART = 0.1, 1
 # In place of a number of batches.
 _FAILED = -1
 
@@ -172,7 +173,8 @@ class Feeder:
             return 0
         before, self._synced_at = self._synced_at, time.monotonic()
         each = (self._synced_at - before) / (self._interval + 1)
-        return min(2 * self._interval + 1, int(_SECONDS_APART / each))
+        apart = min(_SECONDS_APART * self.runner.count, _MOST_SECONDS_APART)
+        return min(2 * self._interval + 1, int(apart / each))
 
     def trace(self, own: Callable[[Any], Any], batch: Any) -> TracedStep | None:
         return self.runner.trace(own, batch, self.reader.iterator, is_split=self._is_split)
