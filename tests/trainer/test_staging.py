@@ -98,6 +98,39 @@ def test_a_buffer_keeps_nothing_of_the_save_before(tmp_path_factory, saves):
         check_is_as_tensorflows(folder / "ours", values, folder)
 
 
+def resident_share(memory):
+    pages = np.zeros(-(-len(memory) // mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mincore(memory.ctypes, ctypes.c_size_t(len(memory)), pages.ctypes)
+    return (pages & 1).mean()
+
+
+def test_the_first_save_finds_its_memory_ready():
+    buffer = StagingBuffer()
+    buffer.reserve(LARGE.nbytes)
+    buffer._reserving.join()
+
+    assert resident_share(reserved := buffer._pages_for(LARGE.nbytes)) > 0.5
+    staged(VALUES, buffer)
+    assert LARGE[:1000].tobytes() in reserved[: 1 << 20].tobytes()
+
+
+def test_a_save_that_comes_while_its_memory_is_taken_is_whole(tmp_path, monkeypatch):
+    buffer, advise = StagingBuffer(), staging._advise
+
+    def advise_once_the_save_has_come(memory, advice, *part):
+        if part:
+            assert buffer._stops_reserving.wait(60)
+        advise(memory, advice, *part)
+
+    monkeypatch.setattr(staging, "_advise", advise_once_the_save_has_come)
+    buffer.reserve(LARGE.nbytes)
+    snapshot = staged(VALUES, buffer)
+
+    assert not buffer._reserving.is_alive()
+    snapshot.write(f"{tmp_path}/ours")
+    check_is_as_tensorflows(tmp_path / "ours", VALUES, tmp_path)
+
+
 def test_a_byte_that_changes_on_the_disk_is_found(tmp_path):
     staged(VALUES).write(prefix := f"{tmp_path}/model.ckpt-1")
     assert integrity.find_damage(prefix) is None
@@ -141,10 +174,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, room):
 def test_only_a_save_that_is_read_soon_goes_through_the_kernels_cache(tmp_path):
     def cached(is_read_soon):
         staged(VALUES, is_read_soon=is_read_soon).write(prefix := f"{tmp_path}/{is_read_soon}")
-        file = np.memmap(f"{prefix}.data-00000-of-00001", mode="r")
-        pages = np.zeros(len(file) // mmap.PAGESIZE + 1, np.uint8)
-        assert not ctypes.CDLL(None).mincore(file.ctypes, ctypes.c_size_t(len(file)), pages.ctypes)
-        return (pages & 1).mean()
+        return resident_share(np.memmap(f"{prefix}.data-00000-of-00001", mode="r"))
 
     assert cached(True) > 0.5
     if subprocess.check_output(["stat", "-fc", "%T", tmp_path], text=True) != "tmpfs\n":
@@ -156,6 +186,7 @@ def test_the_next_step_updates_its_variables_in_place():
         return np.asarray(variable.read_value()).ctypes.data
 
     variable = tf.Variable(LARGE[:1000])
+    variable.assign_add(LARGE[:1000])  # Until then its memory may be NumPy's.
     before, snapshot = address(), staged({"weight": state.on_host(variable)})
     variable.assign_add(LARGE[:1000])
 
@@ -169,7 +200,15 @@ def build():
     return model
 
 
-def train(folder, *more):
+def build_with_rows():
+    table = keras.layers.Embedding(100_000, 16)
+    layers = [keras.Input([2], dtype="int64"), table, keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.Adagrad(0.3), "mse")
+    return model
+
+
+def train(folder, *more, build=build):
     def rows():
         return np.arange(16).reshape(8, 2) % 5, np.arange(8.0)
 
@@ -178,10 +217,10 @@ def train(folder, *more):
     return run_in_process(args, qnd.from_keras(build), rows, rows, prepare_filename_queues=False)
 
 
-@pytest.mark.parametrize("is_evaluated", [False, True])
-def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch, is_evaluated):
+@pytest.mark.parametrize(("build", "is_evaluated"), [(build_with_rows, False), (build, True)])
+def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch, build, is_evaluated):
     flag = f"--min_eval_frequency={int(is_evaluated)}"
-    waited = train(tmp_path / "waited", flag)
+    waited = train(tmp_path / "waited", flag, build=build)
     stepped, after, scan, stage = (
         queue.SimpleQueue(),
         actions.Save.after,
@@ -211,7 +250,7 @@ def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch, is_e
     monkeypatch.setattr(staging, "_scan", scan_once_training_has_gone_on)
     monkeypatch.setattr(StagingBuffer, "stage", note_stage)
 
-    assert train(tmp_path / "went on", flag) == waited
+    assert train(tmp_path / "went on", flag, build=build) == waited
     assert reads[0] == is_evaluated
     for step in (2, 4, 6):
         ours, theirs = (weights(tmp_path / f"{x}/model.ckpt-{step}") for x in ("went on", "waited"))
@@ -221,6 +260,7 @@ def test_a_save_in_the_background_holds_its_own_step(tmp_path, monkeypatch, is_e
 def test_training_waits_for_a_save_whose_copy_would_not_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(actions, "BACKGROUND_BYTES", 0)
     monkeypatch.setattr(memory, "available_bytes", lambda: 100)
+    monkeypatch.delattr(StagingBuffer, "reserve")
     monkeypatch.delattr(StagingBuffer, "stage")
 
     train(tmp_path)
@@ -228,9 +268,13 @@ def test_training_waits_for_a_save_whose_copy_would_not_fit(tmp_path, monkeypatc
     assert Checkpoints(str(tmp_path)).steps() == [2, 4, 6]
 
 
-def test_files_that_a_container_has_read_do_not_count_against_its_limit(tmp_path, monkeypatch):
-    for name, text in {"max": 900, "current": 880, "stat": "anon 80\ninactive_file 700"}.items():
+@pytest.mark.parametrize(
+    ("more", "left"),
+    [({"stat": "anon 80\ninactive_file 700"}, 720), ({"stat": "anon 80"}, 20), ({}, 20)],
+)
+def test_files_that_were_read_do_not_count_against_a_limit(tmp_path, monkeypatch, more, left):
+    for name, text in {"max": 900, "current": 880, **more}.items():
         Path(tmp_path, f"memory.{name}").write_text(f"{text}\n")
     monkeypatch.setattr(memory, "_GROUP", tmp_path)
 
-    assert memory.available_bytes() == 720
+    assert memory.available_bytes() == left

@@ -85,6 +85,9 @@ class Training(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
+    def snapshot_bytes(self) -> int:
+        """About how large a snapshot's `values` are, without taking one. 0 if it has none."""
+
     def operations(self) -> Sequence[Any]:
         """Once it has started: those of the model's step, to be drawn."""
 

@@ -187,6 +187,9 @@ class ModelState:
             values={} if self.tables else values,
         )
 
+    def snapshot_bytes(self) -> int:
+        return 0 if self.tables else size_of(each.value for each in self.variables.values())
+
     def nan_variable(self) -> str | None:
         return _first_nan({name: variable.value for name, variable in self.variables.items()})
 

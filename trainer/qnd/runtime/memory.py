@@ -16,7 +16,13 @@ def available_bytes() -> int:
         found += [int(x.split()[1]) << 10 for x in lines if x.startswith("MemAvailable:")]
     with suppress(OSError, ValueError):
         limit, used = (int((_GROUP / f"memory.{x}").read_text()) for x in ("max", "current"))
-        counts = dict(map(str.split, (_GROUP / "memory.stat").read_text().splitlines()))
-        # The kernel gives these up before it kills, and they grow with all that is read.
-        found.append(limit - used + int(counts["inactive_file"]))
+        found.append(limit - used + _inactive_file_bytes())
     return min(found, default=_GUESS)
+
+
+def _inactive_file_bytes() -> int:
+    """The kernel gives these up before it kills, and they grow with all that is read."""
+    with suppress(OSError, ValueError, KeyError):
+        counts = dict(map(str.split, (_GROUP / "memory.stat").read_text().splitlines()))
+        return int(counts["inactive_file"])
+    return 0

@@ -18,9 +18,9 @@ def save(into: Checkpoints, step: int, snapshot: Snapshot, *, may_go_on: bool = 
     if not stores.is_url(into.folder):
         background.later(into.folder, lambda: _to_disk(into, step, snapshot), is_slow=may_go_on)
     elif may_go_on:
-        background.later(into.folder, lambda: _staged(into, step, snapshot)())
+        background.later(into.folder, lambda: _for_store(into, step, snapshot)())
     else:
-        background.later(into.folder, _staged(into, step, snapshot))
+        background.later(into.folder, _for_store(into, step, snapshot))
 
 
 def _to_disk(into: Checkpoints, step: int, snapshot: Snapshot) -> None:
@@ -44,7 +44,7 @@ def _to_disk(into: Checkpoints, step: int, snapshot: Snapshot) -> None:
         raise
 
 
-def _staged(into: Checkpoints, step: int, snapshot: Snapshot) -> Callable[[], None]:
+def _for_store(into: Checkpoints, step: int, snapshot: Snapshot) -> Callable[[], None]:
     """Writes a copy here, and gives what commits it to the store."""
     copy, checkpoint = supervisor_link.temporary_folder(), into.path(step)
     with files.writing(copy.name):

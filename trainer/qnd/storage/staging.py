@@ -10,6 +10,7 @@ import errno
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,6 +27,7 @@ from qnd.storage.tensor_bundle import BundleEntry
 # A few threads fill the memory's bandwidth.
 _COPYING_THREADS = 4
 _COPY_BYTES = 32 << 20
+_SPARE_BYTES = 256 << 20
 # So much stays in the processor's cache, from its checksum to its search for a NaN.
 _CHECK_BYTES = 1 << 20
 _IS_LINUX = sys.platform == "linux"
@@ -36,9 +38,32 @@ class StagingBuffer:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
+        self._reserving: threading.Thread | None = None
+        self._stops_reserving = threading.Event()
+
+    def reserve(self, size: int) -> None:
+        """Takes memory in the background. A first write to a page costs ten times a later one."""
+        pages, memory = self._pages_for(size), self._memory
+        assert memory
+
+        def touch() -> None:
+            for at in range(0, size, _COPY_BYTES):
+                if self._stops_reserving.is_set():
+                    return
+                pages[at : at + _COPY_BYTES : mmap.PAGESIZE] = 0
+                _advise(memory, "MADV_FREE", at, _COPY_BYTES)
+
+        self._reserving = threading.Thread(target=touch, name="qnd-reserve", daemon=True)
+        self._reserving.start()
+
+    def _stop_reserving(self) -> None:
+        self._stops_reserving.set()
+        if self._reserving:
+            self._reserving.join()
 
     def stage(self, snapshot: Snapshot, *, is_read_soon: bool) -> Snapshot:
         """The same, with no hold on the model. One that `is_read_soon` stays in the cache."""
+        self._stop_reserving()
         entries, contents = _laid_out(snapshot.values)
         size = sum(map(len, contents))
         pages = self._pages_for(size)
@@ -65,25 +90,27 @@ class StagingBuffer:
 
     def release(self) -> None:
         """Once the snapshot is written: the kernel may take the memory back, if it runs short."""
-        if _IS_LINUX and (memory := self._memory):
-            _advise(memory, mmap.MADV_FREE)
+        if memory := self._memory:
+            _advise(memory, "MADV_FREE")
 
     def close(self) -> None:
         """A write that is under way still holds the memory."""
+        self._stop_reserving()
         self._memory = None
 
     def _pages_for(self, size: int) -> Any:
         size += -size % mmap.PAGESIZE
         if not self._memory or len(self._memory) < size:
-            self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            if _IS_LINUX:
-                _advise(self._memory, mmap.MADV_HUGEPAGE)
+            # With room for records and vocabularies. Pages that are never written cost nothing.
+            self._memory = mmap.mmap(-1, size + _SPARE_BYTES, mmap.MAP_PRIVATE)
+            _advise(self._memory, "MADV_HUGEPAGE")
         return np.frombuffer(self._memory, np.uint8, size)
 
 
-def _advise(memory: mmap.mmap, advice: int) -> None:
-    with suppress(OSError):  # Not every kernel takes it.
-        memory.madvise(advice)
+def _advise(memory: mmap.mmap, advice: str, *part: int) -> None:
+    if _IS_LINUX:
+        with suppress(OSError):  # Not every kernel takes it.
+            memory.madvise(getattr(mmap, advice), *part)
 
 
 def _laid_out(values: Mapping[str, Any]) -> tuple[dict[str, BundleEntry], list[Any]]:

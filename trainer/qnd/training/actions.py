@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-import tensorflow as tf
-
 from qnd.contracts.config import DEFAULT_CHECKPOINT_SECS, RunConfig
-from qnd.contracts.engine import Snapshot, Steps, Training
+from qnd.contracts.engine import Steps, Training
 from qnd.process import watchdog
 from qnd.process.usage import meter
 from qnd.runtime import memory
-from qnd.storage import saving, tensor_slices
+from qnd.storage import saving
 from qnd.storage.checkpoints import Checkpoints
 from qnd.storage.staging import StagingBuffer
 from qnd.storage.summaries import Summaries
@@ -124,6 +122,8 @@ class Save(Action):
         )
         self._has_spared_one = False
         self._has_just_saved = False
+        if not waits and self._suits_staging():
+            self._staging.reserve(training.snapshot_bytes())
 
     def next_step(self, step: int) -> int | None:
         if self._has_just_saved:
@@ -155,7 +155,7 @@ class Save(Action):
         with self._schedule.saving(step):
             self._first()
             snapshot = self._training.snapshot()
-            is_staged = not waits and _suits_staging(snapshot)
+            is_staged = not waits and self._suits_staging()
             if is_staged:
                 snapshot = self._staging.stage(snapshot, is_read_soon=self._is_read_soon())
             waits |= not (is_staged or stores.is_url(self._checkpoints.folder))
@@ -173,10 +173,9 @@ class Save(Action):
             self._schedule.wait()
         return True
 
-
-def _suits_staging(snapshot: Snapshot) -> bool:
-    size = sum(tensor_slices.bytes_of(x) for x in snapshot.values.values() if tf.is_tensor(x))
-    return BACKGROUND_BYTES < size < memory.available_bytes() * _SHARE_OF_MEMORY
+    def _suits_staging(self) -> bool:
+        size = self._training.snapshot_bytes()
+        return size > BACKGROUND_BYTES and size < memory.available_bytes() * _SHARE_OF_MEMORY
 
 
 class AtEnd(Action):

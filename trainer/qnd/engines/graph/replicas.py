@@ -144,6 +144,9 @@ class ReplicaTraining:
     def snapshot(self) -> Snapshot:
         return dataclasses.replace(self._steps.snapshot(), position=self.position)
 
+    def snapshot_bytes(self) -> int:
+        return self._steps.snapshot_bytes()
+
     def operations(self) -> Sequence[Any]:
         return self._steps.operations()
 

@@ -166,6 +166,9 @@ class SessionTraining:
     def snapshot(self) -> Snapshot:
         return Snapshot(write=self._write, nan_variable=self._nan_variable, position=self.position)
 
+    def snapshot_bytes(self) -> int:
+        return 0
+
     def operations(self) -> Sequence[Any]:
         return self._model.operations
 

@@ -264,6 +264,9 @@ class CoordinatedTraining:
     def snapshot(self) -> Snapshot:
         return self._state.snapshot(self._step, self.position)
 
+    def snapshot_bytes(self) -> int:
+        return self._state.snapshot_bytes()
+
     def operations(self) -> Sequence[Any]:
         return self._stepper.operations()
 

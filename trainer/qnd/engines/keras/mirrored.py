@@ -337,6 +337,9 @@ class MirroredTraining:
     def snapshot(self) -> Snapshot:
         return self._states[0].snapshot(self._step, self.position)
 
+    def snapshot_bytes(self) -> int:
+        return self._states[0].snapshot_bytes()
+
     def operations(self) -> Sequence[Any]:
         return self._replicas.first.stepper.operations() if self._replicas else ()
 
