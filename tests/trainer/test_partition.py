@@ -255,18 +255,13 @@ def test_a_fixed_factor_for_each_channel_goes_into_the_filter(after, is_folded):
     batch = (tf.constant(floats(4, 4, 2)),)
     norm(convolution(*batch))
     norm.set_weights([np.float32([1, 2, 3]) + n for n in range(4)])
-    split, inputs = traced(lambda x: tf.reduce_max(after(convolution(*x), norm), 1), batch)
-    split.adopt(ALL)
 
-    def in_shares(given):
-        shares = [split.even_share(given, n, 3) for n in range(3)]
-        return split.emit_split(given, LocalShares(shares))
+    def step(batch):
+        return tf.reduce_max(after(convolution(*batch), norm), 1)
 
-    function = split.traced(in_shares)
-    (found,) = tf_functions.call_flat(function, inputs, [])
+    found, needed = in_three_shares(step, *batch)
 
-    np.testing.assert_allclose(found, split.function(batch), rtol=1e-4, atol=1e-5)
-    needed = operations.ancestors(function.graph.outputs[0].op)
+    np.testing.assert_allclose(found, step(batch), rtol=1e-4, atol=1e-5)
     filters = [op.inputs[1].op.type for op in needed if op.type == "Conv2D"]
     assert (len(filters), "Mul" in filters) == (3, is_folded)
 
@@ -297,15 +292,9 @@ def test_sums_products_and_choices_with_repeated_tensors_are_right(compute, is_s
     def step(batch):
         return tf.cumsum(compute(x := dense(batch[0]), x[:, :1]), 1)
 
-    split, inputs = traced(step, (tf.constant(floats(4, 2)),), is_static=is_static)
-    split.adopt(ALL)
+    found, _ = in_three_shares(step, x := floats(4, 2), is_static=is_static)
 
-    def in_shares(given):
-        shares = [split.even_share(given, n, 3) for n in range(3)]
-        return split.emit_split(given, LocalShares(shares))
-
-    (found,) = tf_functions.call_flat(split.traced(in_shares), inputs, [])
-    np.testing.assert_allclose(found, step(inputs), rtol=1e-5, atol=1e-6, strict=True)
+    np.testing.assert_allclose(found, step([x]), rtol=1e-5, atol=1e-6, strict=True)
 
 
 def test_a_random_flip_copies_whole_rows():
@@ -315,6 +304,106 @@ def test_a_random_flip_copies_whole_rows():
     split.adopt(ALL)
 
     assert "Select" in written_out(split)
+
+
+def in_three_shares(step, *batch, is_static=True):
+    """The result, and the operations that it has taken."""
+    split, inputs = traced(step, tuple(map(tf.constant, batch)), is_static=is_static)
+    split.adopt(ALL)
+
+    def in_shares(given):
+        shares = [split.even_share(given, n, 3) for n in range(3)]
+        return split.emit_split(given, LocalShares(shares))
+
+    function = split.traced(in_shares)
+    (found,) = tf_functions.call_flat(function, inputs, [])
+    return found, operations.ancestors(function.graph.outputs[0].op)
+
+
+def through_a_convolution(images):
+    """Which changes nothing, and has all before it computed in shares."""
+    return tf.nn.conv2d(images, tf.eye(images.shape[-1])[None, None], 1, "VALID")
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(("axes", "rank"), [([2], 3), ([-2], 3), ([1], 4), ([1, 2], 4)])
+def test_a_mirror_image_is_made_of_whole_pixels(axes, rank, is_static):
+    def step(batch):
+        return through_a_convolution(tf.reverse(batch[0], axes))
+
+    found, taken = in_three_shares(step, images := floats(4, 6, 3), is_static=is_static)
+
+    np.testing.assert_array_equal(found, np.flip(images, axes), strict=True)
+    assert {op.outputs[0].shape.rank for op in taken if op.type == "ReverseV2"} == {rank}
+
+
+# A turn, a shift by whole images, a zoom out, a shift by half a pixel, and one with a horizon.
+TRANSFORMS = np.float32(
+    [
+        [0.8, -0.6, 20, 0.6, 0.8, -15, 0, 0],
+        [1, 0, -500, 0, 1, 331, 0, 0],
+        [3.1, 0, -70.3, 0, 2.7, -60.2, 0, 0],
+        [1, 0, -0.5, 0, 1, 0.5, 0, 0],
+        [1, 0, 0, 0, 1, 0, 0, -1 / 32],
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "is_static", "takes_kernel"),
+    [
+        ({"fill_mode": "REFLECT"}, (50, 70, 3), True, False),
+        ({"fill_mode": "REFLECT"}, (1, 70, 1), False, False),
+        ({"fill_mode": "NEAREST"}, (50, 70, 3), False, False),
+        ({"fill_mode": "CONSTANT"}, (50, 70, 4), True, False),
+        ({"fill_mode": "WRAP"}, (50, 70, 3), True, True),
+        ({"interpolation": "NEAREST"}, (50, 70, 3), True, True),
+        ({"output_shape": [8, 8]}, (50, 70, 3), True, True),
+    ],
+)
+def test_a_warped_image_is_the_kernels(options, shape, is_static, takes_kernel):
+    def step(batch):
+        given = {"output_shape": [64, 80], "fill_value": 2.0, "interpolation": "BILINEAR"} | options
+        warp = tf.raw_ops.ImageProjectiveTransformV3
+        return through_a_convolution(warp(images=batch[0], transforms=batch[1], **given))
+
+    found, taken = in_three_shares(step, images := floats(*shape), TRANSFORMS, is_static=is_static)
+
+    np.testing.assert_allclose(found, step([images, TRANSFORMS]), atol=2e-4, strict=True)
+    assert any("Projective" in op.type for op in taken) == takes_kernel
+
+
+def test_large_images_train_through_warps_and_normalisation_of_few_channels():
+    keras.utils.set_random_seed(0)
+    warps = [layers.RandomRotation(0.2), layers.Conv2D(2, 1), layers.RandomZoom(0.2)]
+    hidden = [layers.BatchNormalization(), layers.Activation("tanh"), layers.GlobalAvgPool2D()]
+    model = keras.Sequential([keras.Input([64, 66, 3]), *warps, *hidden, layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    assert compare(model, floats(64, 66, 3), floats(1), steps=2) == []
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(
+    ("compute", "is_in_lines"),
+    [
+        (lambda x: x - tf.reduce_mean(x, [0, 1, 2]), True),
+        (lambda x: x * tf.reduce_mean(x, [0, 1, 2], keepdims=True), True),
+        (lambda x: tf.reduce_mean(x, [0, 1, 2]) - x, False),
+        (lambda x: x + tf.reduce_mean(x, [0, 1]), False),
+        (lambda x: x + tf.reduce_mean(x, [1, 2], keepdims=True), None),
+        (lambda x: x[..., :1] + tf.reduce_mean(x, [0, 1, 2]), False),
+        (lambda x: x + tf.range(4.0), False),
+    ],
+)
+def test_a_statistic_of_few_channels_is_repeated_for_a_line(compute, is_in_lines, is_static):
+    def step(batch):
+        return compute(through_a_convolution(batch[0]))
+
+    found, taken = in_three_shares(step, images := floats(32, 40, 4), is_static=is_static)
+
+    np.testing.assert_allclose(found, step([images]), atol=1e-5, strict=True)
+    assert is_in_lines in (None, any(op.type == "Tile" for op in taken))
 
 
 def test_a_loop_exchanges_nothing_though_its_weights_have_as_many_rows_as_the_batch():

@@ -5,14 +5,23 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.keras_model.step import warping
 from qnd.keras_model.step.graph import Node
 from qnd.keras_model.step.propagation import LayoutPlan
 from qnd.runtime import operations
 
+# For a smaller image, a call of XLA costs about what it saves.
+_LEAST_PIXELS = 64 * 64
+
 
 def optimised(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
     """The node's outputs on a share. Empty if there is no better way."""
-    way = {"Mul": _scaled_filter, "SelectV2": _chosen_rows}.get(node.type)
+    way = {
+        "ImageProjectiveTransformV3": _warped,
+        "Mul": _scaled_filter,
+        "ReverseV2": _mirrored,
+        "SelectV2": _chosen_rows,
+    }.get(node.type)
     return way(plan, node, inputs) if way else []
 
 
@@ -38,3 +47,29 @@ def _chosen_rows(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[An
     if not (first and first == second and choices == (first[0], *[1] * (len(first) - 1))):
         return []
     return [tf.raw_ops.Select(condition=tf.reshape(inputs[0], [-1]), x=inputs[1], y=inputs[2])]
+
+
+def _mirrored(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """Images from left to right. The kernel copies whole pixels only if there are three axes."""
+    images, axes = inputs[0], plan.facts[node.inputs[1]].elements
+    if not (_are_images(images) and axes in ([2], [-2])):
+        return []
+    lines = tf.reverse(tf.reshape(images, [-1, *images.shape[2:]]), [1])
+    return [tf.reshape(lines, [-1, *images.shape[1:]])]
+
+
+def _warped(_: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    (images, transforms, _, fill), made = inputs, node.outputs[0]
+    mode, is_bilinear = node.attr("fill_mode"), node.attr("interpolation") == b"BILINEAR"
+    if not (_are_images(images) and _are_images(made) and made.dtype == tf.float32):
+        return []
+    height, width = made.shape[1:3]
+    is_quicker = height * width >= _LEAST_PIXELS and not tf.config.get_visible_devices("GPU")
+    if not (is_quicker and is_bilinear and mode in warping.FILL_MODES):
+        return []
+    return [warping.warped(images, transforms, (height, width), mode, fill)]
+
+
+def _are_images(tensor: Any) -> bool:
+    """Of one size, which is known."""
+    return bool(tensor.shape.rank == 4 and all(tensor.shape[1:]))
