@@ -406,6 +406,58 @@ def test_a_statistic_of_few_channels_is_repeated_for_a_line(compute, is_in_lines
     assert is_in_lines in (None, any(op.type == "Tile" for op in taken))
 
 
+def by_hand(x, axes, keepdims):
+    mean = tf.reduce_mean(x, axes, keepdims)
+    return mean, tf.reduce_mean(tf.math.squared_difference(x, mean), axes, keepdims)
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize("moments", [tf.nn.moments, by_hand])
+@pytest.mark.parametrize("offset", [0, 10_000])
+def test_a_variance_far_from_zero_keeps_its_digits(offset, moments, is_static):
+    def step(batch):
+        return tf.stack(moments(through_a_convolution(batch[0]), [0, 1, 2], keepdims=True))
+
+    # Each share has a mean of its own.
+    images = floats(32, 40, 4) + np.arange(ROWS, dtype="f")[:, None, None, None] + offset
+    found, _ = in_three_shares(step, images, is_static=is_static)
+
+    exact = [each(np.float64(images), (0, 1, 2), keepdims=True) for each in (np.mean, np.var)]
+    np.testing.assert_allclose(found, exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, mean: tf.reduce_mean(tf.square(x - mean), [0, 1], keepdims=True),
+        lambda x, mean: tf.reduce_mean(tf.square(x - mean), [0, 1, 2]),
+        lambda x, mean: tf.reduce_mean(tf.square(2 * x - mean), [0, 1, 2], keepdims=True),
+        lambda x, mean: tf.reduce_mean(tf.square(tf.square(x - mean)), [0, 1, 2], keepdims=True),
+        lambda x, mean: tf.reduce_mean(tf.abs(mean - x), [0, 1, 2], keepdims=True),
+        lambda x, mean: tf.reduce_mean(y := tf.square(x - mean), [0, 1, 2], keepdims=True) + y,
+    ],
+)
+def test_what_only_looks_like_a_variance_is_right(compute):
+    def step(batch):
+        x = through_a_convolution(batch[0])
+        return compute(x, tf.reduce_mean(x, [0, 1, 2], keepdims=True))
+
+    found, _ = in_three_shares(step, images := floats(3, 4, 2))
+
+    np.testing.assert_allclose(found, step([images]), rtol=1e-5, strict=True)
+
+
+def test_batch_normalisation_exchanges_once_each_way():
+    hidden = [layers.Dense(3), layers.BatchNormalization(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input([4]), *hidden])
+    model.compile("sgd", "mse")
+    split, _ = traced(model.train_step, (tf.constant(floats(4)), tf.constant(floats(1))))
+
+    split.adopt(ALL)
+
+    assert sum(bool(each.exchanged) for each in split.partition.steps.waves) == 2 + 1
+
+
 def test_a_loop_exchanges_nothing_though_its_weights_have_as_many_rows_as_the_batch():
     model = keras.Sequential([keras.Input([3, ROWS]), layers.LSTM(ROWS), layers.Dense(1)])
     model.compile("sgd", "mse")

@@ -2,8 +2,6 @@
 
 The gradient of each mean begins so. In batch normalisation that is a third of all passes over the
 activations. TensorFlow then prunes whatever repetition nothing reads.
-
-TensorFlow's own broadcast is slow over few channels, so those are repeated for a line of pixels.
 """
 
 import functools
@@ -13,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from qnd.keras_model.step import moments
+from qnd.keras_model.step.channels import in_lines
 from qnd.keras_model.step.graph import Node
 from qnd.keras_model.step.propagation import LayoutPlan
 
@@ -20,8 +20,6 @@ _BROADCASTING = frozenset({"AddN", "AddV2", "Sub", "Mul", "RealDiv", "Neg"})
 # Beyond it, those kernels may refuse to broadcast.
 _MAX_RANK = 5
 _BY_CHANNEL = {"AddV2": tf.add, "Sub": tf.subtract, "Mul": tf.multiply}
-# With more channels, or fewer numbers in an example, longer lines gain nothing.
-_MOST_CHANNELS, _LEAST_NUMBERS = 32, 4096
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,10 @@ class Broadcasts:
             return made
         # What is there early, such as a bias, TensorFlow fuses with the convolution before it.
         if node.type in _BY_CHANNEL and not plan.facts[node.inputs[1]].is_early:
-            return [_in_lines(_BY_CHANNEL[node.type], *inputs)]
+            result, maker = in_lines(_BY_CHANNEL[node.type], *inputs), node.inputs[1].node
+            if node.type == "Sub" and maker and maker.type == moments.CENTRAL:
+                self._terms[result.ref()] = inputs[0], -inputs[1]
+            return [result]
         outputs: Sequence[Any] = copy(inputs)
         if repeated := _repeated_by(plan, node, inputs):
             self._known[outputs[0].ref()] = repeated
@@ -66,7 +67,7 @@ class Broadcasts:
         if node.type == "AddN":
             result = self._sum(large, small)
         elif node.type == "Mul" and large:
-            result = _product(*large, *small)
+            result = self._product(*large, *small)
         else:
             (result,) = copy([x.small if x else y for x, y in zip(known, inputs, strict=True)])
         if not (full[0] and all(full)):
@@ -78,31 +79,20 @@ class Broadcasts:
     def _sum(self, large: Sequence[Any], small: Sequence[Any]) -> Any:
         terms = [self._terms.get(each.ref(), (each,)) for each in large]
         rest = functools.reduce(tf.add, [*small, *(x for each in terms for x in each[1:])])
-        if not terms:
-            return rest
-        total = _in_lines(tf.add, first := tf.add_n([each[0] for each in terms]), rest)
-        self._terms[total.ref()] = first, rest
+        return self._joined(tf.add_n([each[0] for each in terms]), rest) if terms else rest
+
+    def _product(self, large: Any, small: Any) -> Any:
+        """A constant factor, as in a square's gradient, costs less on the small one."""
+        if large.op.type == "Mul" and (factor := large.op.inputs[1]).op.type == "Const":
+            large, small = large.op.inputs[0], small * factor
+        if not (terms := self._terms.get(large.ref())):
+            return in_lines(tf.multiply, large, small)
+        return self._joined(in_lines(tf.multiply, terms[0], small), terms[1] * small)
+
+    def _joined(self, large: Any, small: Any) -> Any:
+        total = in_lines(tf.add, large, small)
+        self._terms[total.ref()] = large, small
         return total
-
-
-def _product(large: Any, small: Any) -> Any:
-    """A constant factor, as in a square's gradient, costs less on the small one."""
-    if large.op.type == "Mul" and (factor := large.op.inputs[1]).op.type == "Const":
-        large, small = large.op.inputs[0], small * factor
-    return _in_lines(tf.multiply, large, small)
-
-
-def _in_lines(operation: Callable[[Any, Any], Any], large: Any, small: Any) -> Any:
-    """The operation's result. It is quicker if `small` has one number for each of few channels."""
-    example = large.shape[1:]
-    if (example.rank or 0) < 2 or (example.num_elements() or 0) < _LEAST_NUMBERS:
-        return operation(large, small)
-    *_, width, channels = example
-    by_channel = [[*[1] * rank, channels] for rank in range(large.shape.rank)]
-    if not (1 < channels <= _MOST_CHANNELS and small.shape in by_channel):
-        return operation(large, small)
-    line = tf.tile(tf.reshape(small, [-1]), [width])
-    return tf.reshape(operation(tf.reshape(large, [-1, width * channels]), line), [-1, *example])
 
 
 def _repeated_by(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> _Repeated | None:

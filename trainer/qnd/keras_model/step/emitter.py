@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_functions
-from qnd.keras_model.step import noise, peephole, propagation, random_ops, schedule
+from qnd.keras_model.step import moments, noise, peephole, propagation, random_ops, schedule
 from qnd.keras_model.step.broadcasts import Broadcasts
 from qnd.keras_model.step.graph import Graph, Node, Value
 from qnd.keras_model.step.layouts import PARTIAL, Facts, Layout, NotSplittableError, Split
@@ -279,6 +279,8 @@ def _widened(tensor: Any) -> Any:
 def _copy(node: Node, inputs: Sequence[Any], *, widens: bool = False) -> Sequence[Any]:
     if node.type == random_ops.DRAW:
         return noise.draw(node, inputs)
+    if own := {moments.RAW: moments.raw, moments.CENTRAL: moments.central}.get(node.type):
+        return own(inputs)
     attrs, dtypes = dict(node.attrs), [each.dtype for each in node.outputs]
     if widens:
         inputs = list(map(_widened, inputs))

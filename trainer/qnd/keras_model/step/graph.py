@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from qnd.adapter import tf_functions
-from qnd.keras_model.step import random_ops
+from qnd.keras_model.step import moments, random_ops
 from qnd.runtime import operations
 
 LOOPS, BRANCHES = ("While", "StatelessWhile"), ("If", "StatelessIf")
@@ -141,9 +141,9 @@ class _Loader:
 
     def _inline(self, graph: Any, given: Sequence[Value], scope: str, in_call: bool) -> list[Value]:
         values = {x.name: value for x, value in zip(graph.inputs, given, strict=True)}
-        arguments = {x.op for x in graph.inputs}
+        replaced = {x.op for x in graph.inputs}
         for op in operations.topologically(graph.get_operations()):
-            if op in arguments or op.type == "NoOp":
+            if op in replaced or op.type == "NoOp":
                 continue
             inputs = [values[x.name] for x in op.inputs]
             if op.type in _ALIASES:
@@ -153,6 +153,10 @@ class _Loader:
                 is_compiled = in_call or op.node_def.attr["_XlaMustCompile"].b
                 outer = scope + "".join(op.name.rpartition("/")[:2])
                 outputs = self._inline(called, inputs, outer, is_compiled)[: len(op.outputs)]
+            elif orders := moments.taken_about(op):
+                found = self._add_moments(op, inputs, scope, in_call)
+                values |= {each.outputs[0].name: found[n] for each, n in orders.items()}
+                outputs, replaced = found[:1], replaced | orders.keys()
             else:
                 outputs = self._add_op(op, inputs, scope, in_call)
             for tensor, value in zip(op.outputs, outputs, strict=True):
@@ -161,17 +165,26 @@ class _Loader:
                 values[tensor.name] = value
         return [values[x.name] for x in graph.outputs]
 
+    def _node(self, op: Any, scope: str, in_call: bool, **own: Any) -> Node:
+        return Node(
+            name=scope + op.name,
+            op=op,
+            in_compiled_step=self._step.is_compiled,
+            in_compiled_call=in_call,
+            **own,
+        )
+
+    def _add_moments(self, mean: Any, given: list[Value], scope: str, in_call: bool) -> list[Value]:
+        attrs = {"keep_dims": mean.node_def.attr["keep_dims"]}
+        for kind, dtype, count in (moments.RAW, tf.float64, 2), (moments.CENTRAL, tf.float32, 3):
+            node = self._node(mean, scope, in_call, type=kind, inputs=given, attrs=attrs)
+            given = self._add(node, [Value(dtype, mean.outputs[0].shape) for _ in range(count)])
+        return given
+
     def _add_op(self, op: Any, inputs: list[Value], scope: str, in_call: bool) -> list[Value]:
         def new(kind: str, inputs: list[Value], attrs: dict[str, Any], effect: bool) -> Node:
-            return Node(
-                type=kind,
-                name=scope + op.name,
-                op=op,
-                attrs=attrs,
-                inputs=inputs,
-                has_effect=effect,
-                in_compiled_step=self._step.is_compiled,
-                in_compiled_call=in_call,
+            return self._node(
+                op, scope, in_call, type=kind, inputs=inputs, attrs=attrs, has_effect=effect
             )
 
         attrs = {k: v for k, v in op.node_def.attr.items() if k not in ("_class", "_output_shapes")}

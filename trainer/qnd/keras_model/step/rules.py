@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from qnd.keras_model.step import noise, random_ops, shapes, sizes
+from qnd.keras_model.step import moments, noise, random_ops, shapes, sizes
 from qnd.keras_model.step.layouts import PARTIAL, NotKnownError, Sharding, Site
 from qnd.keras_model.step.shards import Share
 
@@ -198,6 +198,7 @@ def _einsum(site: Site) -> Iterator[Sharding]:
 
 
 @_rule("Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "EuclideanNorm", "ArgMax", "ArgMin")
+@_rule(moments.RAW)
 def _reduction(site: Site) -> Iterator[Sharding]:
     kind, rank = site.node.type, site.rank()
     keeps = not kind.startswith("Arg") and site.node.attrs["keep_dims"].b
@@ -209,15 +210,18 @@ def _reduction(site: Site) -> Iterator[Sharding]:
     else:
         return
     output = [each for each in _axes(rank, reduced + doubtful) if keeps or each is not None]
-    adds = kind == "Sum" or (kind == "Mean" and site.node.outputs[0].dtype.is_floating)
+    averages = kind in ("Mean", moments.RAW) and site.node.outputs[0].dtype.is_floating
+    adds = kind == "Sum" or averages
     for each in _labelled(site, {0: _axes(rank, doubtful + ([] if adds else reduced))}, output):
-        is_mean = kind == "Mean" and each.outputs[0] is PARTIAL
+        is_mean = averages and each.outputs[0] is PARTIAL
         yield Sharding(each.inputs, each.outputs, compute=_share_of_mean if is_mean else None)
 
 
 def _share_of_mean(inputs: Sequence[Any], share: Share, copy: Callable[..., Any]) -> list[Any]:
-    (mean,) = copy(inputs)
-    return [mean * tf.cast(share.count / share.rows, mean.dtype)]
+    means = copy(inputs)
+    # `tf.cast` would round a number of Python's to single precision first.
+    weight = tf.convert_to_tensor(share.count / share.rows, tf.float64)
+    return [each * tf.cast(weight, each.dtype) for each in means]
 
 
 @_rule("L2Loss")
