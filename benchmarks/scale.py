@@ -122,6 +122,11 @@ def pause(figures: Figures, spare_cores: int) -> float:
         calm = statistics.median([*times[first - 2 : first], *times[end : end + 2]])
         losses.append(sum(times[first:end]) - calm * disturbed)
         figures.add(f"seconds lost to save {number}, {spare_cores} spare cores", losses[-1])
+    # Meanwhile the memory for the saves is taken.
+    early = times[2 : every + 1]
+    figures.add(
+        f"seconds lost before a save, {spare_cores} spare cores", sum(early) - calm * len(early)
+    )
     return statistics.mean(losses)
 
 

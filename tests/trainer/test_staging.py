@@ -7,6 +7,7 @@ import os
 import queue
 import resource
 import subprocess
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -115,15 +116,18 @@ def test_the_first_save_finds_its_memory_ready():
 
 
 def test_a_save_that_comes_while_its_memory_is_taken_is_whole(tmp_path, monkeypatch):
-    buffer, advise = StagingBuffer(), staging._advise
+    buffer, pieces, has_begun = StagingBuffer(), staging._pieces, threading.Event()
 
-    def advise_once_the_save_has_come(memory, advice, *part):
-        if part:
-            assert buffer._stops_reserving.wait(60)
-        advise(memory, advice, *part)
+    def held_up(content, *size):
+        for number, piece in enumerate(pieces(content, *size)):
+            if number and threading.current_thread() is buffer._reserving:
+                has_begun.set()
+                assert buffer._stops_reserving.wait(60)
+            yield piece
 
-    monkeypatch.setattr(staging, "_advise", advise_once_the_save_has_come)
+    monkeypatch.setattr(staging, "_pieces", held_up)
     buffer.reserve(LARGE.nbytes)
+    assert has_begun.wait(60)
     snapshot = staged(VALUES, buffer)
 
     assert not buffer._reserving.is_alive()

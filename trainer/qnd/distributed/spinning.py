@@ -1,7 +1,7 @@
 """Waits for a peer without sleeping, for a moment, as long as nothing else wants the core.
 
 A core that has slept is slow to get going, above all in a virtual machine, and batch normalisation
-waits three times in each layer.
+waits twice in each layer.
 """
 
 import os

@@ -43,15 +43,14 @@ class StagingBuffer:
 
     def reserve(self, size: int) -> None:
         """Takes memory in the background. A first write to a page costs ten times a later one."""
-        pages, memory = self._pages_for(size), self._memory
-        assert memory
+        pages = self._pages_for(size)
 
         def touch() -> None:
-            for at in range(0, size, _COPY_BYTES):
+            for piece in _pieces(pages):
                 if self._stops_reserving.is_set():
                     return
-                pages[at : at + _COPY_BYTES : mmap.PAGESIZE] = 0
-                _advise(memory, "MADV_FREE", at, _COPY_BYTES)
+                piece[:: mmap.PAGESIZE] = 1
+            self.release()
 
         self._reserving = threading.Thread(target=touch, name="qnd-reserve", daemon=True)
         self._reserving.start()
@@ -90,8 +89,8 @@ class StagingBuffer:
 
     def release(self) -> None:
         """Once the snapshot is written: the kernel may take the memory back, if it runs short."""
-        if memory := self._memory:
-            _advise(memory, "MADV_FREE")
+        if _IS_LINUX and (memory := self._memory):
+            _advise(memory, mmap.MADV_FREE)
 
     def close(self) -> None:
         """A write that is under way still holds the memory."""
@@ -103,14 +102,14 @@ class StagingBuffer:
         if not self._memory or len(self._memory) < size:
             # With room for records and vocabularies. Pages that are never written cost nothing.
             self._memory = mmap.mmap(-1, size + _SPARE_BYTES, mmap.MAP_PRIVATE)
-            _advise(self._memory, "MADV_HUGEPAGE")
+            if _IS_LINUX:
+                _advise(self._memory, mmap.MADV_HUGEPAGE)
         return np.frombuffer(self._memory, np.uint8, size)
 
 
-def _advise(memory: mmap.mmap, advice: str, *part: int) -> None:
-    if _IS_LINUX:
-        with suppress(OSError):  # Not every kernel takes it.
-            memory.madvise(getattr(mmap, advice), *part)
+def _advise(memory: mmap.mmap, advice: int) -> None:
+    with suppress(OSError):  # Not every kernel takes it.
+        memory.madvise(advice)
 
 
 def _laid_out(values: Mapping[str, Any]) -> tuple[dict[str, BundleEntry], list[Any]]:
@@ -146,8 +145,11 @@ def _scan(pages: Any, entry: BundleEntry) -> tuple[int, bool]:
         return entry.checksum, False
     checksum, has_nan, dtype = 0, False, entry.spec.dtype
     for piece in _pieces(pages[entry.offset : entry.offset + entry.size], _CHECK_BYTES):
+        if dtype.is_floating:
+            numbers = piece.view(dtype.as_numpy_dtype)
+            # A NaN is the maximum, which NumPy finds sooner, though not in half precision.
+            has_nan |= bool(np.isnan(numbers.max() if dtype.size > 2 else numbers).any())
         checksum = crc32c.crc32c(piece, checksum)
-        has_nan |= bool(dtype.is_floating and np.isnan(piece.view(dtype.as_numpy_dtype)).any())
     return checksum, has_nan
 
 
