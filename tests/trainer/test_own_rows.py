@@ -39,6 +39,16 @@ def mapped(function, **options):
     return lines().map(parse).batch(8, **options).map(lambda x, y: (function(x["x"]), y))
 
 
+def turned(x):
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=x[:, None, None] * tf.sin(tf.reshape(tf.range(4096.0), [64, 64, 1])),
+        transforms=x[:, :1] * 0 + [0.8, -0.6, 20, 0.6, 0.8, -15, 0, 0],
+        output_shape=[64, 64],
+        fill_value=0,
+        interpolation="BILINEAR",
+    )
+
+
 COMMUTING = {
     "shuffle, map": lambda: shuffled(lines()).map(parse, -1).batch(8).prefetch(-1),
     "map, shuffle": lambda: shuffled(lines().map(parse)).batch(8, drop_remainder=True),
@@ -52,6 +62,7 @@ COMMUTING = {
     "zip": lambda: shuffled(Dataset.zip(Dataset.range(23), lines().map(parse))).batch(8),
     "a map over batches": lambda: mapped(lambda x: x / TABLE[:2]),
     "one that counts the rows": lambda: mapped(lambda x: x / tf.cast(tf.shape(x)[0], x.dtype)),
+    "one that a step would round otherwise": lambda: mapped(turned),
     "one of fixed rows": lambda: mapped(lambda x: tf.reshape(x, [8, 1, 2]), drop_remainder=True),
 }
 WHOLE = {

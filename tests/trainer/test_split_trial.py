@@ -1,7 +1,10 @@
 """When the tasks stop splitting a function."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from qnd.fit import feeder
 from qnd.fit.calls.trial import SplitTrial
 
 
@@ -34,3 +37,23 @@ def test_one_that_is_not_wanted_splits_from_the_start():
     trial = SplitTrial(is_wanted=False)
 
     assert (trial.is_over, trial.splits, trial.has_lost) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("count", "seconds", "settled"), [(1, 2**-10, 102), (4, 2**-8, 102), (32, 2**-5, 32), (1, 1, 0)]
+)
+def test_tasks_that_step_apart_meet_ever_less_often(monkeypatch, count, seconds, settled):
+    now = 0
+    monkeypatch.setattr(feeder, "time", SimpleNamespace(monotonic=lambda: now))
+    group = SimpleNamespace(tasks=SimpleNamespace(arrival=""))
+    runner = SimpleNamespace(count=count, step=SimpleNamespace(is_whole=True))
+    reader = SimpleNamespace(is_own_share=False)
+    own = feeder.Feeder(None, group, reader, runner, is_training=True, always_splits=False)
+
+    intervals = []
+    for _ in range(9):
+        now += (own._interval + 1) * seconds
+        own._interval = own._next_interval()
+        intervals.append(own._interval)
+
+    assert intervals == [min(2**n - 1, settled) for n in range(1, 10)]

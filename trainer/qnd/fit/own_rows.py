@@ -93,7 +93,7 @@ class Rewriter:
             tensors |= {(x, None): tf.identity(y) for x, y in captured}
 
             def split() -> list[Any]:
-                Emitter(LocalShares([share]), None).emit(plan, steps.waves, tensors)
+                Emitter(LocalShares([share]), None, is_exact=True).emit(plan, steps.waves, tensors)
                 return [tensors[each, ROWS][0] for each in loaded.outputs]
 
             is_all = tf.equal(share.count, share.rows)

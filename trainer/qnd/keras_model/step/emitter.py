@@ -34,9 +34,20 @@ def either(is_true: Any, first: Callable[[], Any], second: Callable[[], Any]) ->
 
 
 class Emitter:
-    def __init__(self, shards: LocalShares, counters: Any, *, with_effects: bool = True) -> None:
-        """`counters` is the variable of the graph's random streams."""
+    def __init__(
+        self,
+        shards: LocalShares,
+        counters: Any,
+        *,
+        with_effects: bool = True,
+        is_exact: bool = False,
+    ) -> None:
+        """`counters` is the variable of the graph's random streams.
+
+        Unless it `is_exact`, it takes quicker ways that round differently.
+        """
         self._shards, self._counters, self._with_effects = shards, counters, with_effects
+        self._is_exact = is_exact
         self._broadcasts = Broadcasts()
 
     def whole(
@@ -175,7 +186,7 @@ class Emitter:
         copy = functools.partial(_copy, node, widens=is_sum)
         if sharding and sharding.compute:
             return sharding.compute(inputs, share, copy)
-        if is_sum:
+        if is_sum or self._is_exact:
             return copy(inputs)
         quicker = peephole.optimised(plan, node, inputs)
         return quicker or self._broadcasts.compute(plan, node, inputs, copy)

@@ -3,6 +3,7 @@
 TensorFlow's kernel for CPUs finds a pixel's source anew for each channel, one number at a time.
 """
 
+import atexit
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,10 @@ def _compiled(size: tuple[int, int], mode: bytes) -> Any:
         return tf.reshape(_between(along(corner), along(corner + line), row), [*size, channels])
 
     return tf.function(warp, jit_compile=True, autograph=False)
+
+
+# TensorFlow's functions must go before its modules do.
+atexit.register(_compiled.cache_clear)
 
 
 def _between(first: Any, second: Any, at: Any) -> Any:
