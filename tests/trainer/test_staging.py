@@ -135,15 +135,6 @@ def test_a_save_that_comes_while_its_memory_is_taken_is_whole(tmp_path, monkeypa
     check_is_as_tensorflows(tmp_path / "ours", VALUES, tmp_path)
 
 
-def test_only_the_thread_that_checks_a_save_gives_way(tmp_path, monkeypatch):
-    before, scan, found = os.nice(0), staging._scan, set()
-    monkeypatch.setattr(staging, "_scan", lambda *given: found.add(os.nice(0)) or scan(*given))
-
-    staged({"weight": 1.0}).write(f"{tmp_path}/ours")
-
-    assert (found, os.nice(0)) == ({min(before + 19, 19)}, before)
-
-
 def test_a_byte_that_changes_on_the_disk_is_found(tmp_path):
     staged(VALUES).write(prefix := f"{tmp_path}/model.ckpt-1")
     assert integrity.find_damage(prefix) is None

@@ -7,7 +7,6 @@ that it has used before, and the disk reads it from there.
 
 import dataclasses
 import errno
-import functools
 import mmap
 import os
 import sys
@@ -75,11 +74,9 @@ class StagingBuffer:
 
         def write(checkpoint: str) -> None:
             checksums = {}
-            with ThreadPoolExecutor(1, "qnd-scan", _give_way) as thread:
-                scans = thread.map(functools.partial(_scan, pages), entries.values())
-                for name, (checksum, has_nan) in zip(entries, scans, strict=True):
-                    checksums[name] = checksum
-                    poisoned.extend([name] * has_nan)
+            for name, entry in entries.items():
+                checksums[name], has_nan = _scan(pages, entry)
+                poisoned.extend([name] * has_nan)
             path = checkpoint + tensor_bundle.DATA_SUFFIX
             if is_read_soon or not _has_written_directly(path, pages, size):
                 _write(path, pages[:size])
@@ -113,13 +110,6 @@ class StagingBuffer:
 def _advise(memory: mmap.mmap, advice: int) -> None:
     with suppress(OSError):  # Not every kernel takes it.
         memory.madvise(advice)
-
-
-def _give_way() -> None:
-    """A step's threads wait for each other, so all would stand still while one has no core."""
-    if _IS_LINUX:  # Elsewhere a thread has no priority of its own.
-        with suppress(OSError):
-            os.nice(19)
 
 
 def _laid_out(values: Mapping[str, Any]) -> tuple[dict[str, BundleEntry], list[Any]]:
