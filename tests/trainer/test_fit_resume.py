@@ -1,5 +1,6 @@
 """A script that is stopped anywhere and run again ends as one that never was."""
 
+import itertools
 import json
 import re
 import runpy
@@ -8,8 +9,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from fitting import start_fit, succeed
+from qnd.fit.resume import read_ahead
 from qnd.fit.resume.fingerprint import portable
 from qnd.fit.trackers import leader_only
 from training import Tasks, evaluation_lines, progress_lines, scalars
@@ -148,6 +151,19 @@ def test_a_restart_on_other_tasks_ends_as_plain_python_does(plain, restarted, ki
         assert (f"start again, since {cause}" in stopped[kind], after) == (True, whole)
     else:
         assert before + after == whole
+
+
+@pytest.mark.parametrize("end", [lambda x: x, lambda x: x.prefetch(tf.data.AUTOTUNE)])
+def test_a_replay_that_takes_batches_at_once_reads_only_one_ahead(end):
+    made = tf.Variable(0)
+    dataset = end(tf.data.Dataset.range(9).repeat().map(lambda _: made.assign_add(1)))
+
+    iterator = iter(read_ahead.with_fixed_buffers(dataset))
+    for _ in range(5):
+        assert len(list(itertools.islice(iterator, 100))) == 100
+        read_ahead.wait()
+
+    assert made.numpy() == 501
 
 
 def test_each_of_keras_callbacks_is_resumed_in_a_test_or_only_reports():

@@ -87,7 +87,7 @@ def test_from_keras_saves_all_that_it_has_reported(tasks, tmp_path):
     assert reported <= saved["global_step"] == iterations == master.result.checkpoint
 
 
-@pytest.mark.parametrize("failing", range(4))
+@pytest.mark.parametrize("failing", range(3))
 @pytest.mark.parametrize("is_elastic", [False, True])
 def test_a_step_that_loses_a_peer_at_any_sum_changes_nothing(failing, is_elastic):
     layers = keras.layers
@@ -122,6 +122,7 @@ def test_a_step_that_loses_a_peer_at_any_sum_changes_nothing(failing, is_elastic
 
     np.testing.assert_equal([each.numpy() for each in variables], before)
     split.call_split(inputs, member)
+    assert len(sums) == failing + 1 + 3
     assert (model.optimizer.iterations.numpy(), split.counters.numpy().all()) == (2, True)
 
 

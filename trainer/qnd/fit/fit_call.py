@@ -21,7 +21,7 @@ from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.model_sync import ModelSync
 from qnd.fit.partial_batches import partial_arrays, partial_dataset, whole_of
 from qnd.fit.reader import LazyDataset, Reader, usable
-from qnd.fit.resume import rng
+from qnd.fit.resume import read_ahead, rng
 from qnd.fit.resume.replay import Stage
 from qnd.fit.settings import STALL_SECS
 from qnd.fit.step_runner import StepRunner
@@ -56,6 +56,7 @@ class FitCall:
         self._own_test: Any = None
         # By the dataset that Keras has made of arrays, what it reads in its place.
         self._arrays: dict[Any, Any] = {}
+        self._for_replay = functools.lru_cache(1)(read_ahead.with_fixed_buffers)
         self._has_drawn_with_a_seed = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
@@ -116,6 +117,9 @@ class FitCall:
         is_shared &= not self._context.shuffles.is_in_callback
         if is_of_arrays:
             return self._arrays_for(dataset, feeder, is_shared=is_shared)
+        # Its iterator is dropped part way, and a later call goes on from how far it had read.
+        if not self.is_live and feeder is self._training and self._arguments["steps_per_epoch"]:
+            dataset = self._for_replay(dataset)
         if not is_shared or feeder.reader.is_own_share:
             return dataset
         if py_batches and self.is_live:

@@ -1,6 +1,6 @@
-"""Waits for the threads that read an input ahead.
+"""Has a replay read an input as far ahead as training does.
 
-Under plain `python` they fill their buffer while a step runs. A replay takes no steps, so what they
+Under plain `python`, threads fill a buffer while a step runs. A replay takes no steps, so what they
 draw, or whether they come to the next shuffle, would otherwise be left to chance.
 """
 
@@ -8,12 +8,22 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
 
 _POLL_SECS = 0.002
 # A thread that is handing over to another, or waits for Python's lock, looks idle for a moment.
 _IDLE_POLLS = 5
 # A script may have a thread that never rests.
 _PATIENCE_SECS = 2
+
+
+def with_fixed_buffers(dataset: Any) -> Any:
+    """The autotuner would double a buffer whenever a replay has emptied it."""
+    options = tf.data.Options()
+    options.autotune.ram_budget = 1
+    return dataset.with_options(options) if isinstance(dataset, tf.data.Dataset) else dataset
 
 
 def wait() -> None:
