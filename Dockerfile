@@ -40,8 +40,8 @@ RUN pip install --no-compile -c /opt/requirements/constraints.txt \
 # injectRuntime copies packages to images of other Pythons. Only these have a module for each.
 RUN cd /opt/venv/lib/*/site-packages && for version in 3.11 3.12 3.13 3.14; do \
     pip install -q -c /opt/requirements/constraints.txt --python-version $version --no-deps \
-      --target /tmp/other rpds-py crc32c && cp -n /tmp/other/rpds/*.so rpds \
-      && cp -n /tmp/other/crc32c/*.so crc32c; rm -r /tmp/other || exit; done
+      --target /tmp/other rpds-py fastcrc && cp -n /tmp/other/rpds/*.so rpds \
+      && cp -n /tmp/other/fastcrc/*.so fastcrc; rm -r /tmp/other || exit; done
 
 FROM pinned AS package
 RUN pip install -c /opt/requirements/constraints.txt hatchling

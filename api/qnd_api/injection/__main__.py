@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 # Beyond what TensorFlow and Keras bring: for stores, saves, serving, patches, notebooks and GPUs.
 _NEEDED = (
-    *("obstore", "wcmatch", "crc32c", "aiohttp"),
+    *("obstore", "wcmatch", "fastcrc", "aiohttp"),
     *("wrapt", "ipython", "nbformat", "nvidia-ml-py"),
 )
 # Thousands of files, which only complete what a person types.

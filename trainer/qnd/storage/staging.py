@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-import crc32c
 import numpy as np
 import tensorflow as tf
+from fastcrc import crc32
 
 from qnd.contracts.engine import Snapshot
 from qnd.storage import files, tensor_bundle
@@ -29,7 +29,7 @@ _COPYING_THREADS = 4
 _COPY_BYTES = 32 << 20
 _SPARE_BYTES = 256 << 20
 # So much stays in the processor's cache, from its checksum to its search for a NaN.
-_CHECK_BYTES = 1 << 20
+_CHECK_BYTES = 512 << 10
 _IS_LINUX = sys.platform == "linux"
 
 
@@ -145,11 +145,12 @@ def _scan(pages: Any, entry: BundleEntry) -> tuple[int, bool]:
         return entry.checksum, False
     checksum, has_nan, dtype = 0, False, entry.spec.dtype
     for piece in _pieces(pages[entry.offset : entry.offset + entry.size], _CHECK_BYTES):
+        # First, since it reads from memory faster than the search does.
+        checksum = crc32.iscsi(piece, checksum)
         if dtype.is_floating:
             numbers = piece.view(dtype.as_numpy_dtype)
             # A NaN is the maximum, which NumPy finds sooner, though not in half precision.
             has_nan |= bool(np.isnan(numbers.max() if dtype.size > 2 else numbers).any())
-        checksum = crc32c.crc32c(piece, checksum)
     return checksum, has_nan
 
 

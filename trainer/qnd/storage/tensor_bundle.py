@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import crc32c
 import numpy as np
+from fastcrc import crc32
 from tensorflow.core.protobuf.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 
 DATA_SUFFIX, INDEX_SUFFIX = ".data-00000-of-00001", ".index"
@@ -35,9 +35,9 @@ class BundleEntry:
 def encode_strings(strings: Sequence[bytes]) -> tuple[bytes, int]:
     """A tensor's bytes in the data file, and its checksum, in which a length has 32 bits."""
     lengths = list(map(len, strings))
-    of_lengths = crc32c.crc32c(np.array(lengths, "<u4").data)
+    of_lengths = crc32.iscsi(np.array(lengths, "<u4").data)
     rest = b"".join([_fixed(_masked(of_lengths)), *strings])
-    return b"".join([*map(_varint, lengths), rest]), crc32c.crc32c(rest, of_lengths)
+    return b"".join([*map(_varint, lengths), rest]), crc32.iscsi(rest, of_lengths)
 
 
 def encode_index(entries: Mapping[str, BundleEntry], checksums: Mapping[str, int]) -> bytes:
@@ -68,7 +68,7 @@ def _add_block(table: bytearray, records: Mapping[bytes, bytes]) -> bytes:
     block += b"".join(map(_fixed, [*starts, len(starts)]))
     handle = _varint(len(table)) + _varint(len(block))
     block += _UNCOMPRESSED
-    table += block + _fixed(_masked(crc32c.crc32c(block)))
+    table += block + _fixed(_masked(crc32.iscsi(block)))
     return handle
 
 
