@@ -10,6 +10,7 @@ from qnd.contracts.data_position import EPOCH
 from qnd.inputs.epochs import ReaderState
 from qnd.inputs.source_fn import SourceFn
 from qnd.inputs.training_input import TrainingInput
+from qnd.keras_model.stateless_maps import StatelessMaps
 
 Dataset = tf.data.Dataset
 ROWS, EPOCHS = 24, 3
@@ -98,7 +99,7 @@ CALLED_AGAIN = {
 
 def feed_of(function, **options):
     source = SourceFn(function=function, epochs=EPOCHS, shuffles=True, batch_size=1, **options)
-    return TrainingInput(source, RunConfig(tf_random_seed=1), {}, None)
+    return TrainingInput(source, RunConfig(tf_random_seed=1), {}, None, StatelessMaps)
 
 
 def stream(feed, reader, offsets=(0, 0)):
@@ -171,16 +172,16 @@ def test_decoding_last_keeps_the_order_of_plain_tensorflow(files):
     assert rows_of(in_turn) == rows_of(plain)
 
 
-def noisy(files, seed):
+def noisy(files):
     def augment(number):
-        return number, tf.cond(number >= 0, lambda: tf.random.uniform([], seed=seed), lambda: 0.0)
+        return number, tf.cond(number >= 0, lambda: tf.random.uniform([]), lambda: 0.0)
 
     tf.random.set_seed(None)
     return feed_of(lambda: slices(files).map(load).map(augment))
 
 
 def test_noise_with_no_seed_is_drawn_only_for_own_rows_and_anew_for_each(files):
-    feed = noisy(files, None)
+    feed = noisy(files)
     own = rows_of(stream(feed, 0))[-ROWS // 2 :]
     for number in set(range(ROWS)) - set(own):
         tf.io.gfile.remove(files[number])
@@ -189,14 +190,3 @@ def test_noise_with_no_seed_is_drawn_only_for_own_rows_and_anew_for_each(files):
 
     assert rows_of(batches) == own * 2
     assert len({float(noise[0]) for _, noise in batches}) > ROWS - 3
-
-
-def test_seeded_noise_is_not_the_same_in_each_task(files):
-    def noise_of(batches, count):
-        return {int(row[0]): float(noise[0]) for row, noise in batches.take(count)}
-
-    feed = noisy(files, 7)
-
-    first, second = (noise_of(stream(feed, reader), ROWS // 2) for reader in (0, 1))
-
-    assert first | second == noise_of(stream(feed, 0, [0]), ROWS)

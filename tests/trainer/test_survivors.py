@@ -157,10 +157,11 @@ def trained_by_keras(readers, epochs):
     from qnd.inputs.epochs import ReaderState
     from qnd.inputs.source_fn import SourceFn
     from qnd.inputs.training_input import TrainingInput
+    from qnd.keras_model.stateless_maps import StatelessMaps
 
     program = runpy.run_path(str(PROGRAMS / "surviving_from_keras.py"))
     source = SourceFn(function=program["rows"], shuffles=True, epochs=epochs, batch_size=8)
-    feed = TrainingInput(source, RunConfig(tf_random_seed=1), {}, None)
+    feed = TrainingInput(source, RunConfig(tf_random_seed=1), {}, None, StatelessMaps)
     states = (ReaderState.of(feed.position(readers), each) for each in range(readers))
     keras.utils.set_random_seed(1)
     model = program["build"]()
@@ -183,7 +184,7 @@ FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGK
         (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"], False),
         (1, 0, 40, ["worker-0:after_sum:250:SIGKILL", "master-0:before_sum:700:SIGKILL"], True),
     ],
-    ids=["waiting", "alone", "covering", "notice", "own-shuffle"],
+    ids=["waiting", "alone", "covering", "notice", "own-shuffle-and-noise"],
 )
 @pytest.mark.thorough(after=1)
 def test_from_keras_ends_as_plain_keras_whoever_is_there(

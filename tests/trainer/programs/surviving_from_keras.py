@@ -37,8 +37,14 @@ def build():
 def rows():
     logs.say("loading the rows")
     arrays = np.arange(len(x), dtype="float32"), np.tanh(x.sum(1, keepdims=True))
-    is_own = "OWN_SHUFFLE" in os.environ
-    return tf.data.Dataset.from_tensor_slices(arrays).shuffle(100) if is_own else arrays
+    if "OWN_SHUFFLE" not in os.environ:
+        return arrays
+    layer = keras.layers.GaussianNoise(0.5)
+
+    def with_noise(number, target):
+        return number, layer(target, training=True) + tf.random.normal([1], seed=2)
+
+    return tf.data.Dataset.from_tensor_slices(arrays).shuffle(100).map(with_noise)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,35 @@
 """The global random generators of Keras and NumPy."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from qnd.adapter.capability import needed_to
 from qnd.adapter.patching import Patch, intercepted
 
 _needed = needed_to("keep random generators alike in each task")
+SEED = "seed_generator_state"
+
+
+def is_seed(name: str) -> bool:
+    """Whether a variable of this name is a `SeedGenerator`'s state."""
+    return SEED in name
+
+
+@_needed
+def seeding_layers(seeds: Iterator[int]) -> Patch:
+    """Each `SeedGenerator`, and so each random layer, that has no seed takes the next of these."""
+
+    def make(original: Callable[..., None], generator: Any, *positional: Any, **named: Any) -> None:
+        original(generator, *positional, **named)
+        if generator.get_config()["seed"] is None and tf.executing_eagerly():
+            generator.state.assign([next(seeds), 0])
+
+    return intercepted(keras.random.SeedGenerator, "__init__", make)
 
 
 @_needed

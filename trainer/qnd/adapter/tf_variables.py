@@ -1,9 +1,11 @@
-"""When a `tf.Variable` is used."""
+"""When a `tf.Variable` is used, and one that lasts for a call."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import tensorflow as tf
 
 from qnd.adapter.capability import needed_to
 
@@ -38,3 +40,15 @@ def _watch_handles() -> None:
         vars(variable)["_handle"] = handle
 
     BaseResourceVariable._handle = property(get, set_)
+
+
+@needed_to("draw a pipeline's noise from each element's seed")
+def local(value: Any) -> Any:
+    """In a function: a variable that each call makes anew, which `tf.Variable` refuses to be."""
+    from tensorflow.python.eager.context import anonymous_name
+    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+    like = {"shape": value.shape, "dtype": value.dtype}
+    handle = tf.raw_ops.VarHandleOp(shared_name=anonymous_name(), **like)
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return BaseResourceVariable(handle=handle, trainable=False, **like)

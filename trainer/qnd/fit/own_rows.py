@@ -42,7 +42,9 @@ class Rewriter:
         behind, *_ = tf_datasets.inputs_of(dataset) or [None]
         if tf_pipelines.batching(dataset):
             batches = deferred(dataset)
-            return self._by_shares(batches.sources, batches.decode) if batches.is_costly else None
+            if not batches.has_maps:
+                return None
+            return self._by_shares(batches.sources, lambda sources: batches.decode(sources, None))
         function = pure_map(dataset)
         stage = None if function else tf_pipelines.passing_on(dataset)
         if not (inner := (function or stage) and self.rewrite(behind)):

@@ -40,6 +40,8 @@ class Sharder(Protocol):
     may_be_endless: bool
     shuffles_itself: bool
     has_lost_order: bool
+    # Whether noise that should be found again depends on that of earlier epochs.
+    has_streams: bool
 
     def among(self, readers: int, needed: Mapping[int, int], *, afresh: bool = False) -> ShardFn:
         """For each share that is `needed`, it is told the epochs before that is first read.
@@ -77,7 +79,7 @@ class Epochs:
             done = tf.where(is_due, offset % EPOCH, 0)
             left = self._left_by(earlier).shard(readers, reader).skip(self._skippable(done))
             stream = _if(is_due, _numbered(left, offset + 1, at_once)).concatenate(stream)
-        self._warn_of_own_order()
+        self._warn_of_lost_state()
         if self._position.epochs is not None:
             return stream
         # An empty share must end the stream, not spin through its epochs.
@@ -92,7 +94,7 @@ class Epochs:
         """One that this reader will need."""
         return min(self._needed(self._position.partitionings[-1]))
 
-    def _warn_of_own_order(self) -> None:
+    def _warn_of_lost_state(self) -> None:
         position, sharder = self._position, self._sharder
         *earlier, now = position.partitionings
         is_later = max(position.offsets) > (position.first_epoch + 1) * EPOCH
@@ -107,6 +109,11 @@ class Epochs:
             logs.say_once(
                 "the input function's own shuffle has lost its order, so from here an epoch may "
                 "show some rows twice and others not: leave shuffling to qnd"
+            )
+        if sharder.has_streams and is_later and matters:
+            logs.say_once(
+                "the input's seeded noise starts again, so from here it may differ from an "
+                "undisturbed job's: draw it in the dataset's last maps"
             )
 
     def _needed(self, partitioning: Partitioning) -> dict[int, int]:

@@ -31,11 +31,10 @@ class OwnShuffles:
             yield
 
     def can_keep(self, dataset: Any) -> bool:
-        """Whether its copies `from_the_start` stand for further calls of the function."""
+        """Whether its copies `from_the_start` have the orders of further calls of the function."""
         return (
             tf.executing_eagerly()
             and self._has_made(tf_datasets.shuffles_in(dataset))
-            and not tf_datasets.has_other_state(dataset)
             and tf_pipelines.with_new_shuffles(dataset) is not None
         )
 

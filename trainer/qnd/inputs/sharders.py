@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import random
@@ -14,9 +15,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import tf_datasets, tf_pipelines
+from qnd.adapter import keras_seeds, tf_datasets, tf_pipelines
 from qnd.inputs import in_memory, remote_files
-from qnd.inputs.deferred_maps import Deferred, deferred
+from qnd.inputs.deferred_maps import Deferred, deferred, fold_in, has_streams
 from qnd.inputs.epochs import ShardFn, shuffled
 from qnd.inputs.own_shuffles import OwnShuffles
 from qnd.inputs.py_datasets import PyBatches
@@ -35,7 +36,7 @@ _MAY_NOT_END = re.compile("Repeat|Generator|Random|Counter|Scan")
 class RecordSharder:
     """The unparsed records of a converted function's files."""
 
-    may_be_endless = shuffles_itself = has_lost_order = False
+    may_be_endless = shuffles_itself = has_lost_order = has_streams = False
 
     def __init__(self, source: Source, converted: ConvertedReader) -> None:
         self._source, self._converted = source, converted
@@ -71,7 +72,7 @@ class ResultSharder:
         self._source, self._seed = source, seed
         self._results: dict[tuple[str, ...], Any] = {}
         self._shuffles = OwnShuffles(seed)
-        self.may_be_endless = self.shuffles_itself = self.has_lost_order = False
+        self.may_be_endless = self.shuffles_itself = self.has_lost_order = self.has_streams = False
 
     @property
     def results(self) -> list[Any]:
@@ -105,11 +106,16 @@ class ResultSharder:
         result = source.kept.get(seed)
         if result is None or (isinstance(result, Dataset) and not tf.executing_eagerly()):
             result = self._call(files)
-            is_dataset = isinstance(result, Dataset) and self._shuffles.can_keep(result)
+            is_dataset = isinstance(result, Dataset) and self._can_keep(result)
             if not (is_dataset or isinstance(result, in_memory.Arrays)):
                 return result
             source.kept[seed] = result
         return self._shuffles.from_the_start(result) if isinstance(result, Dataset) else result
+
+    def _can_keep(self, dataset: Any) -> bool:
+        if not self._shuffles.can_keep(dataset):
+            return False
+        return not tf_datasets.has_other_state(self._decoding_last(dataset).sources)
 
     def _call(self, files: Sequence[str]) -> Any:
         arguments = {"filenames": list(files)} if files else {}
@@ -118,6 +124,7 @@ class ResultSharder:
         with (
             tf.init_scope() if self._source.gives_arrays else nullcontext(),
             self._shuffles.seeding(),
+            keras_seeds.seeding_layers(itertools.count(self._seed % 2**30)),
         ):
             returned = call()
         if isinstance(returned, keras.utils.PyDataset) and _drawn() != drawn:
@@ -165,9 +172,17 @@ class ResultSharder:
             return elements.shard(readers, number) if source.shares_by_record(readers) else elements
 
         def of_dataset(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
-            mixed = _mixed(source, own(later.sources, number), source.example_capacity, seed)
-            rest = mixed.skip(skipped)
-            return tf_pipelines.mapped(rest, later.decode, result) if later.is_costly else rest
+            sources = later.sources.enumerate() if later.takes_seeds else later.sources
+            rest = _mixed(source, own(sources, number), source.example_capacity, seed).skip(skipped)
+
+            def decode(flat: Sequence[Any]) -> Sequence[Any]:
+                if not later.takes_seeds:
+                    return later.decode(flat, None)
+                # Readers that share by record number the same elements.
+                files = 0 if source.shares_by_record(readers) else number
+                return later.decode(flat[1:], fold_in(fold_in(fold_in(0, epoch), files), flat[0]))
+
+            return tf_pipelines.mapped(rest, decode, result) if later.has_maps else rest
 
         def of_rows(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
             first = sum(each.rows for each in self.results[: self.results.index(result)])
@@ -181,16 +196,25 @@ class ResultSharder:
 
         if not isinstance(result, Dataset):
             return of_rows
-        later = _decoding_last(result) if source.shards > 1 else Deferred(result)
+        later = self._decoding_last(result)
+        if source.stateless_maps and tf.executing_eagerly():
+            self.has_streams |= has_streams(later.sources)
         return of_dataset
 
-
-def _decoding_last(dataset: Any) -> Deferred:
-    """So a reader decodes neither the rows of others, nor those that it skips."""
-    if tf.executing_eagerly() and tf_pipelines.is_dense(dataset):
-        with suppress(Exception):  # What nobody foresaw must end slow and right.
-            return deferred(dataset, may_draw=True)
-    return Deferred(dataset)
+    def _decoding_last(self, dataset: Any) -> Deferred:
+        """So a reader decodes neither the rows of others, nor those that it skips."""
+        source = self._source
+        if tf.executing_eagerly() and tf_pipelines.is_dense(dataset):
+            with suppress(Exception):  # What nobody foresaw must end slow and right.
+                if source.stateless_maps and has_streams(dataset):
+                    stateless = source.stateless_maps(self._seed)
+                    later = deferred(dataset, may_draw=True, stateless=stateless)
+                    # All or none, since two streams may have to give the same numbers.
+                    if not has_streams(later.sources):
+                        return later
+                if source.shards > 1:
+                    return deferred(dataset, may_draw=True)
+        return Deferred(dataset)
 
 
 def _drawn() -> Any:

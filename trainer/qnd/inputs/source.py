@@ -4,12 +4,15 @@ import functools
 import glob
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qnd.contracts.spec import ModeKeys
 from qnd.process.arguments import asked_for
 from qnd.storage import paths
 from qnd_api import stores
+
+if TYPE_CHECKING:
+    from qnd.inputs.deferred_maps import Stateless
 
 # Shares whose sizes differ by less count as even.
 _EVEN_SPREAD = 0.01
@@ -43,6 +46,8 @@ class Source:
     gives_arrays: bool = False
     # What it has given for all files, by seed. A later stream of one training need not load that.
     kept: dict[int, Any] | None = None
+    # From the job's seed: what gives each element its own noise, where the engine can.
+    stateless_maps: "Callable[[int], Stateless] | None" = None
 
     @property
     def is_training(self) -> bool:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from qnd.adapter import keras_seeds
 from qnd.contracts.config import RunConfig
 from qnd.contracts.data_position import OWN, WHOLE, DataPosition
 from qnd.contracts.engine import InputFn
 from qnd.contracts.spec import ModeKeys
 from qnd.inputs import pipeline
+from qnd.inputs.deferred_maps import Stateless
 from qnd.inputs.epochs import ReaderState, looking_ahead
 from qnd.inputs.iterators import next_batch, running_queues
 from qnd.inputs.source import Source
@@ -33,6 +36,7 @@ class TrainingInput:
         config: RunConfig,
         params: Mapping[str, Any],
         saved: DataPosition | None,
+        stateless_maps: Callable[[int], Stateless] | None = None,
     ) -> None:
         """Only the leader knows the `saved` position."""
         self._config, self._saved = config, saved
@@ -46,6 +50,7 @@ class TrainingInput:
             ),
             mode=ModeKeys.TRAIN,
             kept={},
+            stateless_maps=stateless_maps,
         )
         self.is_plain = self._source.is_plain
 
@@ -127,7 +132,8 @@ def _seeded() -> Iterator[None]:
     before = tf.compat.v1.get_seed(None)[0]
     tf.compat.v1.set_random_seed(1)
     try:
-        yield
+        with keras_seeds.seeding_layers(itertools.count(1)):
+            yield
     finally:
         tf.compat.v1.set_random_seed(before)
 

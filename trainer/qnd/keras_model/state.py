@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.adapter import keras_optimizers
+from qnd.adapter.keras_seeds import SEED, is_seed
 from qnd.contracts.data_position import DataPosition
 from qnd.contracts.engine import Snapshot
 from qnd.keras_model import variable_owners, vocabularies
@@ -27,7 +28,6 @@ Values = Mapping[str, Any]
 
 STEP = "global_step"
 MORE = "qnd/more/"
-_SEED = "seed_generator_state"
 # JSON: the name of each variable's moving average.
 _AVERAGES = "qnd/averages"
 # Before a learning rate's name: the one that the script gave, whatever became of it since.
@@ -121,11 +121,7 @@ def named(variables: Sequence[Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _numbered(variables: Sequence[Any], prefix: str = "") -> dict[str, Any]:
-    return {f"{prefix}{n}{f'/{_SEED}' * is_seed(v.name)}": v for n, v in enumerate(variables)}
-
-
-def is_seed(name: str) -> bool:
-    return _SEED in name
+    return {f"{prefix}{n}{f'/{SEED}' * is_seed(v.name)}": v for n, v in enumerate(variables)}
 
 
 def is_weight(name: str) -> bool:

@@ -24,6 +24,7 @@ from qnd.inputs.training_input import TrainingInput
 from qnd.inputs.tuning import tuned, unconverted
 from qnd.keras_model import blank_weights, building, exporting, state, vocabularies
 from qnd.keras_model.embeddings import sharded
+from qnd.keras_model.stateless_maps import StatelessMaps
 from qnd.process import logs
 from qnd.process.errors import UserError
 from qnd.runtime import seeding, startup
@@ -64,7 +65,8 @@ class KerasEngine:
     ) -> Iterator[Training]:
         _refuse(hooks)
         seeding.seed_training(self._config.tf_random_seed)
-        with self._training(TrainingInput(input_fn, self._config, self._params, saved)) as training:
+        feed = TrainingInput(input_fn, self._config, self._params, saved, StatelessMaps)
+        with self._training(feed) as training:
             self._trained_on, self._live_variables = training.input_spec, training.variables
             self._mirrored = training if isinstance(training, MirroredTraining) else None
             try:

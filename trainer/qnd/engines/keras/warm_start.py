@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from qnd.adapter import keras_models, keras_names
+from qnd.adapter.keras_seeds import is_seed
 from qnd.contracts.config import WarmStartSettings
 from qnd.keras_model import building, state, variable_owners, vocabularies
 from qnd.process import logs, supervisor_link
@@ -41,7 +42,7 @@ class WarmStart:
         self._changed = vocabularies.load(model, self._vocabularies)
 
     def load(self, own: state.ModelState) -> None:
-        weights = {name: v for name, v in own.weights.items() if not state.is_seed(name)}
+        weights = {name: v for name, v in own.weights.items() if not is_seed(name)}
         values = self._read_weights(own, weights) if self._values is None else self._values
         shapes = getattr(values, "shapes", None) or {n: np.shape(v) for n, v in values.items()}
         ours = {
