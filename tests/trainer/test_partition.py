@@ -337,6 +337,25 @@ def test_a_mirror_image_is_made_of_whole_pixels(axes, rank, is_static):
     assert {op.outputs[0].shape.rank for op in taken if op.type == "ReverseV2"} == {rank}
 
 
+@pytest.mark.parametrize(
+    ("between", "window", "padding", "width"),
+    [(tf.identity, 2, "VALID", 3), (tf.identity, 3, "SAME", 4), (tf.negative, 2, "VALID", 7)],
+)
+def test_a_relu_before_max_pooling_masks_only_the_maxima(between, window, padding, width):
+    def step(batch):
+        with tf.GradientTape() as tape:
+            tape.watch(batch[0])
+            active = between(tf.nn.relu(through_a_convolution(batch[0])))
+            results = tf.exp(tf.nn.max_pool2d(active, window, 2, padding))
+        return tape.gradient(results, batch[0])
+
+    found, taken = in_three_shares(step, images := floats(6, 7, 3) - 0.7)
+
+    np.testing.assert_allclose(found, step([tf.constant(images)]), rtol=1e-6)
+    assert np.any(found) or between is tf.negative
+    assert {op.outputs[0].shape[2] for op in taken if op.type == "ReluGrad"} == {width}
+
+
 # A turn, a shift by whole images, a zoom out, a shift by half a pixel, and one with a horizon.
 TRANSFORMS = np.float32(
     [

@@ -19,6 +19,7 @@ def optimised(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
     way = {
         "ImageProjectiveTransformV3": _warped,
         "Mul": _scaled_filter,
+        "ReluGrad": _masked_maxima,
         "ReverseV2": _mirrored,
         "SelectV2": _chosen_rows,
     }.get(node.type)
@@ -39,6 +40,18 @@ def _scaled_filter(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[
         return []
     images, filters = convolution.inputs
     return list(operations.copy(convolution, [images, filters * inputs[1]]).outputs)
+
+
+def _masked_maxima(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """A ReLU before max pooling. Only the maxima get a gradient, so only they need its mask."""
+    (gradient, features), spreading = node.inputs, inputs[0].op
+    if spreading.type != "MaxPoolGrad" or plan.graph.readers[gradient] > 1:
+        return []
+    if not gradient.node or gradient.node.inputs[0] is not features:
+        return []
+    images, maxima, above = spreading.inputs
+    masked = tf.raw_ops.ReluGrad(gradients=above, features=maxima)
+    return list(operations.copy(spreading, [images, maxima, masked]).outputs)
 
 
 def _chosen_rows(plan: LayoutPlan, node: Node, inputs: Sequence[Any]) -> list[Any]:
