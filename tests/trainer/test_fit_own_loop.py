@@ -55,6 +55,18 @@ def test_it_goes_on_from_each_stop_on_any_number_of_tasks(run, tmp_path, expecte
     assert "different data or weights" not in logs[1]
     assert (last.result.resumed_from, last.result.step) == (8, STEPS + 2)
     assert len(list((tmp_path / "output/fit/blobs").iterdir())) == 1
+    assert "ResourceApplyAdam" not in last.log
+
+
+def test_one_that_began_on_several_tasks_keeps_adams_kernel_on_one(run, tmp_path, expected):
+    first = run("first-", workers=1, STOP="5")["master-0"]
+    assert first.wait() == 143, first.log
+
+    last = succeed(run("last-"))
+
+    assert_right(tmp_path, expected)
+    assert steps_computed(last.log) == STEPS - 5
+    assert "ResourceApplyAdam" in last.log
 
 
 @pytest.mark.thorough

@@ -18,7 +18,7 @@ keras.utils.set_random_seed(1)
 x = np.random.normal(size=[24, 3]).astype("float32")
 batches = tf.data.Dataset.from_tensor_slices((x, x.sum(1, keepdims=True))).shuffle(24).batch(8)
 model = keras.Sequential([keras.Input([3]), keras.layers.Dense(4), keras.layers.Dropout(0.2)])
-optimizer, mean = keras.optimizers.SGD(0.05, momentum=0.9), keras.metrics.Mean()
+optimizer, mean = keras.optimizers.Adam(0.05, epsilon=1e-3), keras.metrics.Mean()
 scale = tf.Variable([1.0, 1.0])
 
 
@@ -49,6 +49,7 @@ for _ in range(4):
     optimizer.learning_rate *= 0.8
     if os.environ.get("QND_IS_LEADER", "1") == "1":
         found += list(model.predict(x[:4], verbose=0)[0])
+print({op.type for op in step.get_concrete_function(rows, labels).graph.get_operations()})
 model.compile("sgd", "mse")
 found += model.fit(x, x[:, :1], batch_size=12, verbose=0).history["loss"]
 Path("found.json").write_text(json.dumps([*map(float, found), *model.get_weights()[1].tolist()]))

@@ -52,3 +52,12 @@ def local(value: Any) -> Any:
     handle = tf.raw_ops.VarHandleOp(shared_name=anonymous_name(), **like)
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     return BaseResourceVariable(handle=handle, trainable=False, **like)
+
+
+@_needed
+def used_handle(variable: Any) -> Any:
+    """For a raw operation. Otherwise its function would not list the variable among its own."""
+    from tensorflow.python.ops.resource_variable_ops import variable_accessed
+
+    variable_accessed(variable := getattr(variable, "_value", variable))
+    return variable.handle

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from qnd.adapter import keras_models, keras_saving, keras_seeds, tf_datasets
@@ -23,6 +23,7 @@ from qnd.fit.reporting import Reporter, StepCount
 from qnd.fit.results.recorder import Recorder
 from qnd.fit.resume import data_digest, loop_saves
 from qnd.fit.resume.checkpoint import Checkpointer
+from qnd.fit.resume.run_record import RunConstants
 from qnd.fit.script import Script
 from qnd.fit.settings import FitSettings
 from qnd.fit.trackers import leader_only
@@ -30,6 +31,7 @@ from qnd.fit.workdir import dataset_caches, write_hooks
 from qnd.fit.workdir.outside import OutsideWrites
 from qnd.fit.workdir.workspace import Workspace
 from qnd.fit.worker_group import WorkerGroup
+from qnd.keras_model.step import fused_adam
 from qnd.process import logs, results, signals
 from qnd.runtime import seeding, startup
 from qnd.script import unread
@@ -48,7 +50,7 @@ def running(
     """For the block that runs the script. What it sets up lasts, for the script's exit handlers."""
     signals.handle(lambda number: ending.end(signals.Stopped(number)))
     unsupported.check_keras()
-    context, own_loop, seed = _join(cluster, settings, script, handover)
+    context, own_loop, constants = _join(cluster, settings, script, handover)
     workspace, checkpointer, reporter = context.workspace, context.checkpointer, context.reporter
     workspace.enter()
     if checkpointer:
@@ -60,7 +62,8 @@ def running(
         _divert_outside_writes(OutsideWrites(workspace.root, handover.scratch, is_near=is_near))
     for patch in (
         unsupported.watching(context.group),
-        keras_seeds.seeding_generators(seed),
+        keras_seeds.seeding_generators(constants.seed),
+        fused_adam.in_one_pass() if constants.fuses_adam else nullcontext(),
         tf_datasets.before_iterating(context.catch_up),
         keras_saving.after_saving(context.recorder.saved),
         *context.shuffles.patches(),
@@ -70,7 +73,7 @@ def running(
         _lasting.enter_context(patch)
     results.send_reports_to(context.recorder.reported)
     # So that a script that sets none has the same data in every task, and after a restart.
-    seeding.seed_training(seed)
+    seeding.seed_training(constants.seed)
 
     def wind_up() -> None:
         if checkpointer and reporter:
@@ -109,8 +112,8 @@ def _divert_outside_writes(outside: OutsideWrites) -> None:
 
 def _join(
     cluster: Cluster, settings: FitSettings, script: Script, handover: Handover
-) -> tuple[FitContext, OwnLoop, int]:
-    """Once all tasks are there. The number is the job's seed."""
+) -> tuple[FitContext, OwnLoop, RunConstants]:
+    """Once all tasks are there."""
     config = RunConfig(model_dir=settings.output_dir, cluster=cluster)
     workspace, journal, steps = handover.workspace, handover.scratch / "journal", StepCount()
     checkpointer = reporter = keeper = None
@@ -123,7 +126,7 @@ def _join(
     tasks = handover.trainer.join(settings.stall_secs)
     group = WorkerGroup(cluster, tasks)
     joining = Joining(group, workspace, checkpointer)
-    seed = joining.start(journal)
+    constants = joining.start(journal)
     startup.prepare(config)
     if tasks.is_shared and tasks.has_joined:
         _declare(group)
@@ -143,7 +146,7 @@ def _join(
         recorder=Recorder(steps, workspace, settings.output_dir if reporter else None),
         steps=steps,
     )
-    return context, own_loop, seed
+    return context, own_loop, constants
 
 
 def _declare(group: WorkerGroup) -> None:

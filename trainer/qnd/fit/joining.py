@@ -12,6 +12,7 @@ from qnd.distributed.state_transfer import Answer, JoinPoint, Received, Receiver
 from qnd.fit.calls.own_loop import OwnLoop
 from qnd.fit.calls.splitter import Splitter
 from qnd.fit.resume.checkpoint import Checkpointer, blobs_in
+from qnd.fit.resume.run_record import RunConstants
 from qnd.fit.trackers import mlflow_runs
 from qnd.fit.workdir.blobs import Blobs
 from qnd.fit.workdir.workspace import Workspace
@@ -35,27 +36,26 @@ class Joining:
         self._group, self._workspace, self._checkpointer = group, workspace, checkpointer
         self.receiver = Receiver(group.tasks, workspace.spool.folder)
         self.finished_calls = 0
-        self._seed: int | None = None
+        self._constants: RunConstants | None = None
         # How much of a peer's journal it has, and whose. None once it runs its loops by itself.
         self._borrowed: tuple[int, str | None] | None = 0, None
         self._paused: Received | None = None
         group.donor.at_once = self._at_once
 
-    def start(self, journal: Path) -> int:
-        """Before the script runs: writes the saved journal, and returns the job's seed."""
+    def start(self, journal: Path) -> RunConstants:
+        """Before the script runs: writes the saved journal."""
         tasks, run = self._group.tasks, self._checkpointer and self._checkpointer.run
         with journal.open("wb") as file:
             if run:
-                self._seed = run.seed()
+                self._constants = run.constants(is_shared=tasks.is_shared)
                 # A newcomer takes a peer's, which goes further.
                 file.writelines(self._saved_journal() if tasks.has_joined else ())
-                return self._seed
-        seed = self._seed = int(
-            self._of_leader(kind=START, is_member=tasks.has_joined).facts["seed"]
-        )
+                return self._constants
+        told = self._of_leader(kind=START, is_member=tasks.has_joined).facts
+        self._constants = RunConstants(**told)
         if tasks.has_joined:
             Path(self._workspace.spool.folder, _JOURNAL).replace(journal)
-        return seed
+        return self._constants
 
     def attach(self, own_loop: OwnLoop, splitter: Splitter) -> None:
         self._own_loop, self.splitter = own_loop, splitter
@@ -72,12 +72,12 @@ class Joining:
 
     def _at_once(self, request: Request) -> Answer | None:
         kind, is_leader = request["kind"], self._group.is_leader
-        if kind == START and self._seed is not None and not request["is_member"]:
-            return Answer({"seed": self._seed})
+        if kind == START and self._constants and not request["is_member"]:
+            return Answer(self._constants._asdict())
         if not is_leader and (kind == SAVE or (kind == START and request["is_member"])):
             return Answer({"lacks_leader": True})
-        if kind == START and self._seed is not None:
-            return Answer({"seed": self._seed}, files={_JOURNAL: self._saved_journal()})
+        if kind == START and self._constants:
+            return Answer(self._constants._asdict(), files={_JOURNAL: self._saved_journal()})
         has_passed = kind == FIT and request["call"] <= self.finished_calls
         if kind == SAVE or (has_passed and (is_leader or request["is_leader"])):
             path = self._checkpointer and self._checkpointer.latest.get(request["name"])

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.partial_batches import PartialBatch, whole_of
 from qnd.fit.worker_group import WorkerGroup
 from qnd.keras_model import building
-from qnd.keras_model.step import fused_adam
 from qnd.keras_model.step.shards import Share
 
 _OPTIMIZERS = "qnd_optimizers"
@@ -200,15 +199,9 @@ class StepRunner:
         used = function and building.captured_variables(function.graph)
         return function and TracedStep(function, optimizers, used)
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
+    def tracing(self) -> AbstractContextManager[Any]:
         """For a block in which Keras may trace the step."""
-        is_shared = self._group.is_shared
-        with (
-            self._tables.by_rows(is_shared=is_shared),
-            fused_adam.in_one_pass() if is_shared else nullcontext(),
-        ):
-            yield
+        return self._tables.by_rows(is_shared=self._group.is_shared)
 
     def _each(self, own: Callable[[Any], Any], batches: Any) -> Any:
         if not isinstance(batches, list):

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from qnd.fit.resume import files_read
 from qnd.fit.resume.replay import Stage
@@ -23,6 +23,15 @@ from qnd_api.fit import STATE_FOLDER
 # In a save: the JSON that describes it, and in that the clue to its script.
 RECORD, SCRIPT = "qnd/fit/record", "the script's text or arguments"
 _FILE = RecordFile("job.json")
+
+
+class RunConstants(NamedTuple):
+    """What is the same in each task, and after a restart on any number of them."""
+
+    # For a script that sets none.
+    seed: int
+    # One task alone keeps to Keras' own bits. A saved loop fits only the trace that it had.
+    fuses_adam: bool
 
 
 class RunRecord:
@@ -59,14 +68,13 @@ class RunRecord:
             f"({variables.RESUME}=1 in a manifest), or --fresh to delete it and start again"
         )
 
-    def seed(self) -> int:
-        """For a script that sets none: the same after a restart."""
+    def constants(self, *, is_shared: bool) -> RunConstants:
         if "seed" not in self._stored:
             given = os.environ.get(variables.SEED, "").strip()
             if given and not (given.isdecimal() and int(given) < 2**31):
                 raise UsageError(f"{variables.SEED}={given} is not a number from 0 to 2**31 - 1")
-            self._update(seed=int(given) if given else secrets.randbits(31))
-        return int(self._stored["seed"])
+            self._update(seed=int(given) if given else secrets.randbits(31), fuses_adam=is_shared)
+        return RunConstants(int(self._stored["seed"]), bool(self._stored.get("fuses_adam")))
 
     @property
     def loop(self) -> str | None:

@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.adapter import keras_optimizers
+from qnd.adapter.tf_variables import used_handle
 
 _Adam = keras.optimizers.Adam
 
 
 @contextmanager
 def in_one_pass() -> Iterator[None]:
-    """For the block that traces a step."""
+    """For a block that traces steps, or takes them eagerly."""
     # For the update under way, whose weights share them: most of its operations compute them.
     updates: list[dict[int, tuple[Any, dict[str, Any]]]] = []
 
@@ -27,17 +28,17 @@ def in_one_pass() -> Iterator[None]:
             updates.pop()
 
     def step(original: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
-        is_dense = isinstance(gradient, tf.Tensor)
-        if not (_is_plain(optimizer) and is_dense and variable.dtype == tf.float32):
+        fits = isinstance(gradient, tf.Tensor) and gradient.shape.is_compatible_with(variable.shape)
+        if not (_is_plain(optimizer) and fits and variable.dtype == tf.float32):
             original(optimizer, gradient, variable, rate)
             return
         if id(rate) not in (by_rate := updates[-1] if updates else {}):
             by_rate[id(rate)] = rate, _coefficients(optimizer, rate)
         momentum, velocity = keras_optimizers.moments_of(optimizer, variable)
         tf.raw_ops.ResourceApplyAdam(
-            var=variable.handle,
-            m=momentum.handle,
-            v=velocity.handle,
+            var=used_handle(variable),
+            m=used_handle(momentum),
+            v=used_handle(velocity),
             grad=tf.cast(gradient, tf.float32),
             **by_rate[id(rate)][1],
         )
