@@ -170,18 +170,22 @@ def test_two_draws_are_equal_just_where_they_are_in_plain_tensorflow(name):
         assert set((column(batches, 0) == column(batches, 1)).flat) == {are_equal}
 
 
-def test_readers_of_other_files_have_other_noise_and_can_cover_for_each_other(tmp_path):
+@pytest.mark.parametrize("is_last", [True, False])
+def test_readers_of_other_files_have_other_noise_and_can_cover_for_each_other(tmp_path, is_last):
     files = [str(tmp_path / name) for name in "ab"]
     for name in files:
         tf.io.write_file(name, "row\n" * ROWS)
 
     def lines(filenames):
-        return tf.data.TextLineDataset(filenames).map(drawing(by_a_layer())).batch(2)
+        noisy = tf.data.TextLineDataset(filenames).map(drawing(by_a_layer()))
+        return (noisy if is_last else noisy.filter(lambda *_: True)).batch(2)
 
     feed = feed_of(lines, files=files)
     first, second = (read(feed, reader, [0, 0]) for reader in (0, 1))
 
-    np.testing.assert_equal(read(feed, 1, [EPOCH + 2] * 2), second[ROWS // 2 + 2 :])
+    rest = read(feed, 1, [EPOCH * is_last + 2] * 2)
+
+    np.testing.assert_equal(rest, second[ROWS // 2 * is_last + 2 :])
     assert not set(column(first, 1).flat) & set(column(second, 1).flat)
 
 

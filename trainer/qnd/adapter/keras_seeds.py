@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -20,16 +21,24 @@ def is_seed(name: str) -> bool:
     return SEED in name
 
 
+@contextmanager
 @_needed
-def seeding_layers(seeds: Iterator[int]) -> Patch:
-    """Each `SeedGenerator`, and so each random layer, that has no seed takes the next of these."""
+def noting_unseeded() -> Iterator[Callable[[int], None]]:
+    """Gives what seeds the block's random layers that have no seed, counting from a number."""
+    made: list[Any] = []
 
     def make(original: Callable[..., None], generator: Any, *positional: Any, **named: Any) -> None:
         original(generator, *positional, **named)
         if generator.get_config()["seed"] is None and tf.executing_eagerly():
-            generator.state.assign([next(seeds), 0])
+            made.append(generator)
 
-    return intercepted(keras.random.SeedGenerator, "__init__", make)
+    def seed(first: int) -> None:
+        own = (each for each in made if each is not existing_seed_generator())
+        for number, generator in enumerate(own, first % 2**30):
+            generator.state.assign([number, 0])
+
+    with intercepted(keras.random.SeedGenerator, "__init__", make):
+        yield seed
 
 
 @_needed

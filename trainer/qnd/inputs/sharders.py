@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import pickle
 import random
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -124,9 +124,11 @@ class ResultSharder:
         with (
             tf.init_scope() if self._source.gives_arrays else nullcontext(),
             self._shuffles.seeding(),
-            keras_seeds.seeding_layers(itertools.count(self._seed % 2**30)),
+            keras_seeds.noting_unseeded() as seed_layers,
         ):
             returned = call()
+        if isinstance(returned, Dataset):  # Alike in whichever task reads these files.
+            seed_layers(self._seed + zlib.crc32(repr(list(map(os.path.basename, files))).encode()))
         if isinstance(returned, keras.utils.PyDataset) and _drawn() != drawn:
             with seeded_python(self._seed):  # It shuffles as it is made, which all must do alike.
                 returned = call()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -59,8 +58,9 @@ class TrainingInput:
 
         Only by comparing these can tasks tell whether the function shares the data by itself.
         """
-        with _seeded():
+        with _seeded(), keras_seeds.noting_unseeded() as seed_layers:
             returned = self._source.call()
+            seed_layers(1)
             if isinstance(returned, keras.utils.PyDataset):
                 first = [returned[0]]
             elif not isinstance(returned, tf.data.Dataset):
@@ -132,8 +132,7 @@ def _seeded() -> Iterator[None]:
     before = tf.compat.v1.get_seed(None)[0]
     tf.compat.v1.set_random_seed(1)
     try:
-        with keras_seeds.seeding_layers(itertools.count(1)):
-            yield
+        yield
     finally:
         tf.compat.v1.set_random_seed(before)
 
