@@ -273,6 +273,87 @@ def test_a_file_that_an_earlier_attempt_delivered_goes_once_the_script_removes_i
     assert sorted(tf.io.gfile.listdir(f"{folder}/files")) == ["epoch-2", "kept"]
 
 
+def rotate_checkpoints():
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(), "old", max_to_keep=1)
+    manager.save(1)
+    yield
+    manager.save(2)
+
+
+def write_then(remove):
+    def script():
+        write("old/ckpt-1.index")
+        yield
+        remove()
+
+    return script
+
+
+REMOVALS = {
+    "remove": write_then(lambda: os.remove("old/ckpt-1.index")),
+    "rename": write_then(lambda: os.rename("old", "new")),
+    "rmtree": write_then(lambda: shutil.rmtree("old")),
+    "gfile": write_then(lambda: tf.io.gfile.rmtree("old")),
+    "CheckpointManager": rotate_checkpoints,
+}
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("how", REMOVALS)
+def test_so_does_one_that_it_makes_again_and_removes_between_two_saves(output, remote, how):
+    folder = f"ram://{uuid.uuid4().hex}" if remote else str(output)
+    first, second = workspace_for(folder), workspace_for(folder)
+    with entered(first):
+        write("old/only-copy")
+        next(REMOVALS[how]())
+        first.publish()
+    background.wait()
+    assert "ckpt-1.index" in files.names(f"{folder}/files/old")
+
+    with entered(second):
+        list(REMOVALS[how]())
+        with pytest.raises(FileNotFoundError):
+            os.remove("old/only-copy")
+        own = set(map(str, Path("old").glob("*")))
+        second.publish()
+
+    background.wait()
+    assert {f"old/{name}" for name in files.names(f"{folder}/files/old")} == {"old/only-copy", *own}
+
+
+def test_a_save_whose_files_were_not_delivered_names_what_had_been_removed(output):
+    first, second = workspace_for(str(output)), workspace_for(str(output))
+    with entered(first):
+        mark = first.mark()
+        write("epoch-1")
+        first.publish()
+        os.rename("epoch-1", "epoch-2")
+        manifest = first.keep(mark, first.blobs)
+        assert first.keep(first.mark(), first.blobs) == {}
+
+    with entered(second):
+        second.restore(manifest)
+        second.publish()
+
+    assert contents(output / "files") == {"epoch-2": "new"}
+
+
+def test_a_folder_that_has_taken_a_removed_files_name_stays_in_a_store():
+    folder = f"ram://{uuid.uuid4().hex}"
+    child = workspace_for(folder)
+    parent = Workspace(folder, child.scratch)
+    with entered(child):
+        write("model")
+        os.remove("model")
+        write("model/weights")
+        child.publish()
+
+    parent.publisher.take_over()
+    parent.publisher.publish(parent.changes(), is_last=True)
+
+    assert files.read_bytes(f"{folder}/files/model/weights") == b"new"
+
+
 def test_a_log_that_is_held_open_goes_on_where_it_was(output):
     first, second = workspace_for(str(output)), workspace_for(str(output))
     with entered(first), open("log", "w") as log:

@@ -34,6 +34,14 @@ def precede(hooks: Iterable[tuple[Any, str, Callable[..., None]]]) -> None:
 
 
 @_needed
+def checkpoint_remover() -> tuple[Any, str]:
+    """The owner and the name of the function by which a `CheckpointManager` drops old files."""
+    from tensorflow.python.lib.io import file_io
+
+    return file_io, file_io.delete_file.__name__
+
+
+@_needed
 def divert_reports(folder: str) -> None:
     """From now on summaries are written to this folder, and a RemoteMonitor sends nothing."""
 

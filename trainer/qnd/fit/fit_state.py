@@ -65,8 +65,6 @@ class FitState:
         self.replay, self.position = Replay(), FitProgress()
         self._values: state.Values = {}
         self._record: Mapping[str, Any] = {}
-        # The files that a save of the leader's may hold.
-        self._noted_files: set[str] = set()
         self.saved: state.Values = self._load() if context.checkpointer else {}
         self.has_one = bool(self.saved)
 
@@ -178,7 +176,7 @@ class FitState:
 
     def note_files(self) -> None:
         """When the leader saves. A new leader must not bring back those that have gone since."""
-        self._noted_files.update(self._context.workspace.changes())
+        self._context.workspace.look()
 
     def describe(self, stage: Stage, streams: Any) -> dict[str, Any]:
         """All that a replay needs to come this far."""
@@ -211,7 +209,6 @@ class FitState:
         written = context.workspace.written
         record["timestamps"], record["stamped"] = self._timestamps.record(written)
         if into is context.workspace.spool:
-            record["files"] = dict.fromkeys(self._noted_files.difference(written)) | record["files"]
             reports = [position.epochs, position.validations]
             record["reports"] = callback_state.encode(reports, values)
             record["batches"] = list(position.batches.all)

@@ -55,7 +55,9 @@ class Overlay:
         self._shared = shared if shared and not is_within(origin, shared) else None
         self._top = os.path.join(scratch, "root")
         self.root = os.path.normpath(self._top + origin)
-        self._placed = _Placed(os.path.join(scratch, "placed"))
+        # What it has taken from its origin, and what the script has taken out of it.
+        self._placed = _StampLog(os.path.join(scratch, "placed"))
+        self._removed = _StampLog(os.path.join(scratch, "removed"))
         self._bytes_left, self._files_left = _COPIED_BYTES, _COPIED_FILES
         self._later_bytes, self._later_entries = LATER_BYTES, _LATER_ENTRIES
 
@@ -102,6 +104,24 @@ class Overlay:
         return changed | {
             name: REMOVED for name in gone if not os.path.isdir(os.path.join(self.origin, name))
         }
+
+    def note_removal(self, path: str) -> None:
+        """Just before it. A file that the script has made itself would leave no trace."""
+        if not (reached := self._reach(path)) or not os.path.lexists(reached):
+            return
+        name = self._name_of(reached)
+        is_folder = os.path.isdir(reached) and not os.path.islink(reached)
+        within = self._stamps(reached, os.path.join(name, "")) if is_folder else ()
+        for each in dict(within) or [name]:
+            self._removed.add(each, REMOVED)
+        self._removed.flush()
+
+    def newly_removed(self) -> list[str]:
+        """Since this was last asked, in any process."""
+        return [name for name in self._removed.read_new() if not self.has(name)]
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.path(name))
 
     def strays(self) -> Iterator[tuple[str, str]]:
         """What was made above the root, as with `../model.keras`, and where it was meant to be."""
@@ -276,8 +296,8 @@ class Overlay:
         return path[len(self._top) :]
 
 
-class _Placed:
-    """What the overlay has taken from its origin. In a file, since several processes need it."""
+class _StampLog:
+    """In a file, since several processes need it."""
 
     def __init__(self, path: str) -> None:
         self._path, self._position = path, 0
@@ -293,12 +313,17 @@ class _Placed:
         self._new = {}
 
     def read(self) -> FileStamps:
+        self._known |= self.read_new()
+        return self._known
+
+    def read_new(self) -> FileStamps:
+        new: dict[str, Stamp] = {}
         with suppress(FileNotFoundError), open(self._path, "rb") as file:
             file.seek(self._position)
             for line in itertools.takewhile(lambda each: each.endswith(b"\n"), file):
-                self._known |= {name: tuple(stamp) for name, stamp in json.loads(line).items()}
+                new |= {name: tuple(stamp) for name, stamp in json.loads(line).items()}
                 self._position += len(line)
-        return self._known
+        return new
 
 
 def _parts(path: str) -> list[str]:

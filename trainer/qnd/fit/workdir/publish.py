@@ -1,5 +1,6 @@
 """Keeps `<output>/files` up to date with what the script has written."""
 
+import functools
 import json
 import os
 import re
@@ -55,6 +56,7 @@ class Publisher:
     def publish(self, changes: FileStamps, *, is_last: bool = False) -> None:
         """A file that cannot be delivered keeps no other out. The last time, it fails the job."""
         now, folder = self._as_stored(changes), os.path.join(self._output, FILES_FOLDER)
+        self._published |= dict.fromkeys(self._removed_but_there(folder), _LEFT_OVER)
         failures = []
         # Removals come first, since a file may have taken the name of a folder.
         for name in sorted(differing(self._published, now), key=lambda name: bool(now.get(name))):
@@ -88,6 +90,16 @@ class Publisher:
             except StorageError as error:
                 logs.warn(str(error))
         return bool(names)
+
+    def _removed_but_there(self, folder: str) -> list[str]:
+        """An earlier attempt has delivered them, and this one has had them only between saves."""
+        removed = [name for name in self._overlay.newly_removed() if name not in self._published]
+        if self._is_on_disk:
+            return removed
+        # A script may have had thousands of temporary files, and each removal is a request.
+        names_in = functools.cache(lambda parent: set(files.names(parent)))
+        places = {name: os.path.split(os.path.join(folder, _key(name))) for name in removed}
+        return [name for name, (parent, last) in places.items() if last in names_in(parent)]
 
     def _note(self) -> None:
         text = json.dumps([self.has_published, self._published])
@@ -128,7 +140,7 @@ class Publisher:
                 f"cannot deliver {name}, whose path is too long for a store: shorten it"
             )
         if not stamp:
-            background.later(url, lambda: files.remove(url))
+            background.later(url, lambda: _remove_from_store(url))
             return
         with open(self._overlay.path(name), "rb") as file, files.created(url, waits=waits) as copy:
             for piece in blobs.pieces_of(file):
@@ -179,6 +191,12 @@ def _remove(path: Path, parents: list[Path]) -> None:
     with suppress(OSError):
         for folder in [path, *parents] if path.is_dir() else parents:
             folder.rmdir()
+
+
+def _remove_from_store(url: str) -> None:
+    """As on a disk, a folder stays while it holds anything."""
+    if not files.is_folder(url):
+        files.remove(url)
 
 
 def _key(name: str) -> str:

@@ -4,6 +4,7 @@ Each task has a private overlay of the working directory. So tasks on one machin
 file, the user's own folder stays as it is, and we know what the script wrote.
 """
 
+import itertools
 import os
 import shutil
 import time
@@ -49,10 +50,10 @@ class Workspace:
         self.spool = Blobs(os.path.join(scratch, "spool"))
         self.publisher = Publisher(self._overlay, output_dir or "", scratch)
         self._kept: dict[str, tuple[Stamp, str]] = {}
-        # An earlier attempt's removal leaves no trace on disk if this one never made the file.
+        # These leave no trace on disk, and a save must name them: a replay runs no callbacks.
         self._removals: dict[str, Stamp] = {}
-        self._restores = 0
-        # As of the last `stamps`.
+        self._looks = itertools.count(1)
+        # As of the last `look`.
         self.written: Collection[str] = ()
 
     def enter(self) -> None:
@@ -87,14 +88,24 @@ class Workspace:
         with write_hooks.paused():
             return self._overlay.changes()
 
-    def stamps(self) -> FileStamps:
-        """In the script's process, which may hold files open."""
+    def look(self) -> FileStamps:
+        """What is seen here counts as removed if a later look does not find it."""
         changes = self.changes()
-        if open_files.flush(map(self._overlay.path, changes)):
-            changes = self.changes()
-        _let_the_clock_tick()
+        gone = (name for name in self.written if name not in changes)
+        self._note_removals(itertools.filterfalse(self._overlay.has, gone))
         self.written = changes.keys()
         return changes
+
+    def stamps(self) -> FileStamps:
+        """In the script's process, which may hold files open."""
+        changes = self.look()
+        if open_files.flush(map(self._overlay.path, changes)):
+            changes = self.look()
+        _let_the_clock_tick()
+        return changes
+
+    def _note_removals(self, names: Iterable[str]) -> None:
+        self._removals |= dict.fromkeys(names, (next(self._looks),))
 
     def publish(self) -> None:
         self.publisher.publish(self.stamps())
@@ -122,14 +133,13 @@ class Workspace:
     ) -> None:
         """From the spool, or else from the leader's output."""
         self.spool.look_again()
-        self._restores += 1
+        self._note_removals(renamed(name) for name in manifest if manifest[name] is None)
         paths = [self._overlay.path(renamed(name)) for name in manifest]
         open_files.flush(paths)
         for name in sorted(manifest, key=lambda name: (manifest[name] is not None, name)):
             path, entry = self._overlay.path(renamed(name)), manifest[name]
             with files.writing(path):
                 if entry is None:
-                    self._removals[renamed(name)] = (self._restores,)
                     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                         os.remove(path)
                 elif isinstance(entry, str):

@@ -42,6 +42,11 @@ def _own_prefix(overlay: Overlay, path: str) -> None:
     overlay.own(os.path.dirname(path))
 
 
+def _own_removed(overlay: Overlay, path: str) -> None:
+    overlay.own_tree(path)
+    overlay.note_removal(path)
+
+
 # For each of Python's audit events: which argument is a path, and what it needs.
 _EVENTS: dict[str, dict[int, Preparation]] = {
     "os.chdir": {0: Overlay.own},
@@ -49,15 +54,15 @@ _EVENTS: dict[str, dict[int, Preparation]] = {
     "os.chown": {0: Overlay.own},
     "os.link": {0: Overlay.own, 1: Overlay.own_name},
     "os.mkdir": {0: _own_new_folder},
-    "os.remove": {0: Overlay.own_name},
-    "os.rename": {0: Overlay.own_tree, 1: Overlay.own_name},
-    "os.rmdir": {0: Overlay.own_tree},
+    "os.remove": {0: Overlay.note_removal},
+    "os.rename": {0: _own_removed, 1: Overlay.own_name},
+    "os.rmdir": {0: _own_removed},
     "os.symlink": {1: Overlay.own_name},
     "os.truncate": {0: Overlay.own},
     "os.utime": {0: Overlay.own},
     "os.walk": {0: Overlay.show_tree},
     "pathlib.Path.rglob": {0: Overlay.show_tree},
-    "shutil.rmtree": {0: Overlay.own_tree},
+    "shutil.rmtree": {0: _own_removed},
     "sqlite3.connect": {0: Overlay.own},
 }
 
@@ -72,10 +77,11 @@ def _native_writers() -> list[tuple[Any, str, int, str, Preparation]]:
         (gfile, "copy", 1, "dst", Overlay.own),
         (gfile, "makedirs", 0, "path", Overlay.own),
         (gfile, "mkdir", 0, "path", Overlay.own),
-        (gfile, "remove", 0, "path", Overlay.own_name),
-        (gfile, "rename", 0, "src", Overlay.own_tree),
+        (gfile, "remove", 0, "path", Overlay.note_removal),
+        (gfile, "rename", 0, "src", _own_removed),
         (gfile, "rename", 1, "dst", Overlay.own_name),
-        (gfile, "rmtree", 0, "path", Overlay.own_tree),
+        (gfile, "rmtree", 0, "path", _own_removed),
+        (*tf_writers.checkpoint_remover(), 0, "filename", Overlay.note_removal),
         (tf.data.Dataset, "cache", 1, "filename", _own_prefix),
         (tf.data.Dataset, "save", 1, "path", Overlay.own_tree),
         (tf.io, "write_file", 0, "filename", _own_emptied),
@@ -92,8 +98,9 @@ def savers() -> list[tuple[Any, str, int, str]]:
     """Those of them that write a whole file, a folder or all that begins with a name."""
     return [
         (owner, name, position, keyword)
-        for owner, name, position, keyword, _ in _native_writers()
+        for owner, name, position, keyword, prepare in _native_writers()
         if (owner is not tf.io.gfile or name == "copy")
+        and prepare is not Overlay.note_removal
         and name not in ("cache", "create_file_writer")
     ]
 
