@@ -96,6 +96,18 @@ def test_a_patch_leaves_own_inherited_and_static_members_as_they_were():
     assert vars(Owner) == before
 
 
+def test_two_hooks_that_are_made_before_either_holds_are_both_called():
+    class Owner:
+        def name(self):
+            return "own"
+
+    hooks = [patching.intercepted(Owner, "name", lambda f, own, x=x: f(own) + x) for x in "12"]
+    with patching.together(hooks):
+        assert Owner().name() == "own12"
+
+    assert Owner().name() == "own"
+
+
 def test_unseeded_shuffles_and_generators_take_the_given_seeds():
     def draws():
         with tf_datasets.seeding_shuffles(iter([5])), keras_seeds.seeding_generators(5):

@@ -35,7 +35,7 @@ STARTS_AGAIN = {
 # Those whose input is read again from its start.
 READ_AGAIN = {
     *("py_dataset_with_hidden_state", "generator", "dataset_with_a_random_layer"),
-    *("dataset_from_a_generator", "dataset_that_repeats"),
+    *("dataset_from_a_generator", "dataset_that_repeats", "endless_validation"),
 }
 
 
@@ -258,6 +258,39 @@ def endless_dataset_in_two_fits():
     data, model = rows().shuffle(28).shuffle(5).batch(8).repeat().prefetch(1), dense()
     fit(model, data, steps_per_epoch=4, epochs=2, stop=0)
     return fit(model, data, steps_per_epoch=4)
+
+
+def endless():
+    return rows().shuffle(28).repeat().batch(8).prefetch(1)
+
+
+@kind
+def endless_validation():
+    """Each has an iterator of its own, and reads on into the next shuffle."""
+    return fit(dense(), validation_data=endless(), validation_steps=3)
+
+
+@kind
+def endless_dataset_read_after_a_finished_fit():
+    data, model = endless(), dense()
+    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
+    first = next(iter(data))[1]
+    return [first, *fit(model, stop=14)]
+
+
+@kind
+def endless_dataset_evaluated_after_a_finished_fit():
+    data, model = endless(), dense()
+    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
+    return [[model.evaluate(data, steps=1, verbose=0)], *fit(model, stop=14)]
+
+
+@kind
+def endless_dataset_read_in_a_function_after_a_finished_fit():
+    data, model = endless(), dense()
+    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
+    first = tf.function(lambda: next(iter(data))[1])()
+    return [first, *fit(model, stop=14)]
 
 
 @kind

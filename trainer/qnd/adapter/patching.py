@@ -11,14 +11,33 @@ _lasting = ExitStack()
 
 
 def replaced(owner: Any, name: str, value: Any) -> Patch:
-    original = getattr(owner, name)  # Now, so that the caller is told if it is missing.
-    own = getattr(owner, "__dict__", {})
-    original = own.get(name, original)
+    return _patch(owner, name, lambda _: value)
+
+
+def intercepted(owner: Any, name: str, instead: Callable[..., Any]) -> Patch:
+    """A call of the member becomes `instead(member, ...)`."""
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original, updated=())
+        def call(*positional: Any, **named: Any) -> Any:
+            return instead(original, *positional, **named)
+
+        # AutoGraph would otherwise rewrite the hook when it is called in a `tf.function`.
+        vars(call)["autograph_info__"] = None
+        return call
+
+    return _patch(owner, name, wrap)
+
+
+def _patch(owner: Any, name: str, change: Callable[[Any], Any]) -> Patch:
+    getattr(owner, name)  # Now, so that the caller is told if it is missing.
 
     @contextmanager
     def patch() -> Iterator[None]:
-        was_own = name in own
-        setattr(owner, name, value)
+        # Only now, since another patch may have been put on it meanwhile.
+        member, own = getattr(owner, name), getattr(owner, "__dict__", {})
+        original, was_own = own.get(name, member), name in own
+        setattr(owner, name, change(member))
         try:
             yield
         finally:
@@ -28,19 +47,6 @@ def replaced(owner: Any, name: str, value: Any) -> Patch:
                 delattr(owner, name)
 
     return patch()
-
-
-def intercepted(owner: Any, name: str, instead: Callable[..., Any]) -> Patch:
-    """A call of the member becomes `instead(member, ...)`."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original, updated=())
-    def call(*positional: Any, **named: Any) -> Any:
-        return instead(original, *positional, **named)
-
-    # AutoGraph would otherwise rewrite the hook when it is called in a `tf.function`.
-    vars(call)["autograph_info__"] = None
-    return replaced(owner, name, call)
 
 
 def for_good(patch: Patch) -> None:

@@ -49,10 +49,10 @@ class FitContext:
 
     def catch_up(self, data: Any) -> None:
         """Before an input is read: it must go on from where the replayed calls had left it."""
-        sources = _sources(data) if self.unread else set()
-        for pair in [each for each in self.unread if sources & _sources(each[0])]:
+        for pair in [each for each in self.unread if _share_state(data, each[0])]:
             self.unread = [each for each in self.unread if each is not pair]
-            pair[1].use_up()
+            with tf.init_scope():
+                pair[1].use_up()
 
     @property
     def call_name(self) -> str:
@@ -60,6 +60,10 @@ class FitContext:
         return f"{self.calls}-after-{self.failures}" if self.failures else str(self.calls)
 
 
-def _sources(data: Any) -> set[int]:
-    behind = tf_datasets.datasets_behind(data) if isinstance(data, tf.data.Dataset) else [data]
-    return set(map(id, behind))
+def _share_state(one: Any, other: Any) -> bool:
+    """Whether a pass over one input may change a pass over the other."""
+    if not (isinstance(one, tf.data.Dataset) and isinstance(other, tf.data.Dataset)):
+        return one is other
+    theirs = set(map(id, tf_datasets.datasets_behind(other)))
+    shared = (each for each in tf_datasets.datasets_behind(one) if id(each) in theirs)
+    return any(tf_datasets.is_shuffle(x) or tf_datasets.has_other_state(x) for x in shared)

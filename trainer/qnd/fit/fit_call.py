@@ -56,7 +56,7 @@ class FitCall:
         self._own_test: Any = None
         # By the dataset that Keras has made of arrays, what it reads in its place.
         self._arrays: dict[Any, Any] = {}
-        self._for_replay = functools.lru_cache(1)(read_ahead.with_fixed_buffers)
+        self._for_replay = functools.lru_cache(2)(read_ahead.with_fixed_buffers)
         self._has_drawn_with_a_seed = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
@@ -118,7 +118,8 @@ class FitCall:
         if is_of_arrays:
             return self._arrays_for(dataset, feeder, is_shared=is_shared)
         # Its iterator is dropped part way, and a later call goes on from how far it had read.
-        if not self.is_live and feeder is self._training and self._arguments["steps_per_epoch"]:
+        steps = self._arguments["validation_steps" if self._is_validating else "steps_per_epoch"]
+        if steps and not self.is_live:
             dataset = self._for_replay(dataset)
         if not is_shared or feeder.reader.is_own_share:
             return dataset
@@ -177,6 +178,8 @@ class FitCall:
             replay.begin_pass()
         elif event == "on_test_end" and self.is_live:
             self._context.recorder.validated(self.model, arguments[0])
+        elif event == "on_test_end":
+            self._testing.reader.end_pass()
         elif event == "on_epoch_end":
             self._watch.close()
             if self.is_live:

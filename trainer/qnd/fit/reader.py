@@ -90,7 +90,11 @@ class Reader:
             return True
         if self._last and not self._last.start["state"]["is_whole"]:
             return True
-        return self._is_dataset and _carries_state(self._data)
+        return self._is_dataset and _carries_state(self._data, is_one_pass=self._is_one_pass())
+
+    def _is_one_pass(self) -> bool:
+        """Keras keeps one iterator for endless training data, which is read in any case."""
+        return self._kind == "train" and self._data.cardinality() == tf.data.INFINITE_CARDINALITY
 
     def begin_pass(self) -> None:
         """After the callbacks, which may change the input, and before its own `on_epoch_begin`."""
@@ -165,6 +169,11 @@ class Reader:
             watchdog.beat("training")
         self._owed = 0
 
+    def end_pass(self) -> None:
+        """In a replay, which would begin the next before this one has read ahead."""
+        if self._reads:
+            read_ahead.wait()
+
     def use_up(self) -> None:
         """Leave the input as a call that was only replayed had left it."""
         self.catch_up()
@@ -185,7 +194,7 @@ def _is_opaque(data: Any) -> bool:
     return isinstance(data, Iterable) and not (isinstance(data, known) or hasattr(data, "shape"))
 
 
-def _carries_state(dataset: Any) -> bool:
+def _carries_state(dataset: Any, *, is_one_pass: bool) -> bool:
     """Outside Python. A random operation does not: it starts again in each iterator."""
     if tf_datasets.writes(dataset):
         return True
@@ -194,9 +203,7 @@ def _carries_state(dataset: Any) -> bool:
         for each in tf_datasets.datasets_behind(dataset)
         if any(name in type(each).__name__ for name in shuffles.RESTARTING)
     )
-    # Keras keeps one iterator for an endless dataset, which is read in any case.
-    is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-    return not is_endless and any(map(tf_datasets.shuffles_in, restarting))
+    return not is_one_pass and any(map(tf_datasets.shuffles_in, restarting))
 
 
 def _is_random(dataset: Any) -> bool:
