@@ -218,9 +218,11 @@ def test_noise_that_cannot_be_found_again_is_named(make, said):
     assert "seeded noise starts again" in said[0]
 
 
-def test_plain_functions_with_random_layers_are_seen_to_give_the_same_batches():
+@pytest.mark.parametrize("is_made_outside", [False, True])
+def test_plain_functions_with_random_layers_are_seen_to_give_the_same_batches(is_made_outside):
     def fingerprint():
-        plain = lambda: rows().map(drawing(by_a_layer())).batch(2)  # noqa: E731
+        outside = is_made_outside and by_a_layer()
+        plain = lambda: rows().map(drawing(outside or by_a_layer())).batch(2)  # noqa: E731
         return TrainingInput(plain, RunConfig(), {}, None, StatelessMaps).fingerprint()
 
     assert fingerprint() == fingerprint()

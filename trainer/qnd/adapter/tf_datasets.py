@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from qnd.adapter import tf_functions
 from qnd.adapter.capability import needed_to
-from qnd.adapter.patching import Patch, intercepted
+from qnd.adapter.patching import Patch, intercepted, together
 
 _needed = needed_to("look into a tf.data.Dataset")
 _WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
@@ -113,6 +113,12 @@ def operations_in(dataset: Any) -> list[Any]:
     return [node for each in wrappers for node in tf_functions.operations_in(each.function)]
 
 
+@_needed
+def variables_in(dataset: Any) -> list[Any]:
+    wrappers = (wrapper for each in datasets_behind(dataset) for wrapper in each._functions())
+    return [variable for each in wrappers for variable in each.function.variables]
+
+
 def writes(dataset: Any) -> bool:
     """Whether reading it changes a variable or a table."""
     return any(node.op.startswith(_WRITES) for node in operations_in(dataset))
@@ -187,13 +193,14 @@ def python_within(holder: Any) -> Any:
 
 @_needed
 def before_iterating(prepare: Callable[[Any], None]) -> Patch:
-    """Each dataset is given to `prepare` before it makes an iterator."""
+    """Each dataset is given to `prepare` before a pass over it begins."""
 
-    def iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
+    def iterate(original: Callable[..., Any], dataset: Any, *more: Any, **named: Any) -> Any:
         prepare(dataset)
-        return original(dataset)
+        return original(dataset, *more, **named)
 
-    return intercepted(tf.data.Dataset, "__iter__", iterate)
+    names = ("__iter__", "reduce", "get_single_element")
+    return together(intercepted(tf.data.Dataset, name, iterate) for name in names)
 
 
 def iterator_over(batches: Callable[[], Iterator[Any]], spec: Any) -> Any:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import keras_seeds
+from qnd.adapter import keras_seeds, tf_datasets
 from qnd.contracts.config import RunConfig
 from qnd.contracts.data_position import OWN, WHOLE, DataPosition
 from qnd.contracts.engine import InputFn
@@ -137,9 +137,24 @@ def _seeded() -> Iterator[None]:
         tf.compat.v1.set_random_seed(before)
 
 
+@contextmanager
+def _seeded_layers(dataset: Any) -> Iterator[None]:
+    """The script may have made them before its input function, with another seed in each task."""
+    states = [each for each in tf_datasets.variables_in(dataset) if keras_seeds.is_seed(each.name)]
+    before = [each.numpy() for each in states]
+    for each in states:
+        each.assign([1, 0])
+    try:
+        yield
+    finally:
+        for each, value in zip(states, before, strict=True):
+            each.assign(value)
+
+
 def _first_batch(dataset: Any) -> list[Any]:
     if tf.executing_eagerly():
-        return list(tuned(dataset.take(1)))
+        with _seeded_layers(dataset):
+            return list(tuned(dataset.take(1)))
     batch, initializers = next_batch(dataset)
     with tf.compat.v1.Session() as session, running_queues(session, initializers):
         try:
