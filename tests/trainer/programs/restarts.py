@@ -30,6 +30,10 @@ STARTS_AGAIN = {
     "eager_step_that_counts": "its eager step changes Python objects",
     "eager_step_with_a_variable_of_its_own": "its eager step changes fading",
     "own_function_with_noise": "it calls a tf.function of its own",
+    "callback_that_makes_the_first_epochs_step": "a callback has made a new train_function",
+    "callback_that_makes_a_new_step": "a callback has made a new train_function",
+    "callback_that_changes_the_first_trace": "a callback has changed a layer's settings",
+    "callback_that_changes_an_eager_step": "a callback has changed a layer's settings",
     "callback_that_reads_two_shuffles": "a callback reads its shuffled dataset",
 }
 # Those whose input is read again from its start.
@@ -149,6 +153,42 @@ def callback_that_reads_shuffled_datasets():
 def callback_that_reads_two_shuffles():
     data = rows().shuffle(28).shuffle(5).batch(7)
     return fit(dense(), data, callbacks=[peeking_at(data)])
+
+
+def with_more_dropout(event, *, makes_a_step=True, **options):
+    model = dense(layers.Dropout(0.1), **options)
+
+    def change(epoch=0, logs=None):
+        if not epoch:
+            model.layers[0].rate = 0.5
+            model.make_train_function(force=makes_a_step)
+
+    return fit(model, callbacks=[keras.callbacks.LambdaCallback(**{event: change})])
+
+
+@kind
+def callback_that_makes_the_step():
+    return with_more_dropout("on_train_begin")
+
+
+@kind
+def callback_that_makes_the_first_epochs_step():
+    return with_more_dropout("on_epoch_begin")
+
+
+@kind
+def callback_that_makes_a_new_step():
+    return with_more_dropout("on_epoch_end")
+
+
+@kind
+def callback_that_changes_an_eager_step():
+    return with_more_dropout("on_epoch_end", makes_a_step=False, run_eagerly=True)
+
+
+@kind
+def callback_that_changes_the_first_trace():
+    return with_more_dropout("on_epoch_begin", makes_a_step=False)
 
 
 @kind
@@ -271,26 +311,18 @@ def endless_validation():
 
 
 @kind
-def endless_dataset_read_after_a_finished_fit():
-    data, model = endless(), dense()
-    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
-    first = next(iter(data))[1]
-    return [first, *fit(model, stop=14)]
-
-
-@kind
-def endless_dataset_evaluated_after_a_finished_fit():
-    data, model = endless(), dense()
-    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
-    return [[model.evaluate(data, steps=1, verbose=0)], *fit(model, stop=14)]
-
-
-@kind
-def endless_dataset_read_in_a_function_after_a_finished_fit():
-    data, model = endless(), dense()
-    model.fit(data, steps_per_epoch=4, epochs=2, verbose=0)
-    first = tf.function(lambda: next(iter(data))[1])()
-    return [first, *fit(model, stop=14)]
+def endless_datasets_read_after_finished_fits():
+    model, found = dense(), []
+    for read in (
+        lambda data: next(iter(data))[1],
+        lambda data: model.evaluate(data, steps=1, verbose=0),
+        lambda data: tf.function(lambda: next(iter(data))[1])(),
+        lambda data: data.take(1).get_single_element()[1],
+        lambda data: data.take(1).reduce(0.0, lambda _, batch: batch[1][0, 0]),
+    ):
+        model.fit(data := endless(), steps_per_epoch=4, verbose=0)
+        found.append(read(data))
+    return [*found, *fit(model, stop=26)]
 
 
 @kind

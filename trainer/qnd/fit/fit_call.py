@@ -57,7 +57,7 @@ class FitCall:
         # By the dataset that Keras has made of arrays, what it reads in its place.
         self._arrays: dict[Any, Any] = {}
         self._for_replay = functools.lru_cache(2)(read_ahead.with_fixed_buffers)
-        self._has_drawn_with_a_seed = False
+        self._has_drawn_with_a_seed = self._has_another_step = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
         group = self._group
@@ -144,11 +144,20 @@ class FitCall:
             self._arrays[dataset] = partial_arrays(tuned(dataset), rows or 32) or tuned(dataset)
         return self._arrays[dataset]
 
-    def _take_over(self) -> None:
+    def _take_over(self) -> bool:
+        """Whether the model had a new function."""
         self._tables.prepare()
         self.model.make_train_function()
-        if self.model.train_function != self._train:
+        is_new: bool = self.model.train_function != self._train
+        if is_new:
             self._own_train, self.model.train_function = self.model.train_function, self._train
+        return is_new
+
+    def _note_beginning(self) -> None:
+        """A replay repeats `on_train_begin`, and nothing that callbacks do after it."""
+        self._callbacks.note_settings()
+        self._take_over()
+        self._state.fingerprint.note_beginning()
 
     @property
     def is_live(self) -> bool:
@@ -164,7 +173,7 @@ class FitCall:
             if replay.replaying not in (None, Stage.RETURN):
                 with self.in_callback(event):
                     self._callbacks.all.on_train_begin()
-                self._callbacks.note_settings()
+                self._note_beginning()
             if replay.replaying:
                 self._state.begin_replay()
         elif event == "on_epoch_begin":
@@ -199,9 +208,11 @@ class FitCall:
         """The script's callbacks have had this event."""
         context, synced = self._context, self._synced
         if event == "on_train_begin":
-            self._callbacks.note_settings()
+            self._note_beginning()
         elif event == "on_train_batch_begin":
-            self._take_over()  # A callback may have compiled the model again.
+            self._has_another_step |= self._take_over()
+            if not synced:
+                self._state.fingerprint.note_first_step()
             self._note_batch(arguments[0])
         elif event == "on_train_batch_end":
             self._position.logs = arguments[1]
@@ -468,6 +479,11 @@ class FitCall:
         """Why a save could not bring this call back as it is, if so."""
         if self._has_drawn_with_a_seed:
             return "it calls tf.random eagerly with a seed, whose stream cannot be saved"
+        is_known = self.model.train_function in (self._train, self._own_train)
+        if self._has_another_step or not is_known:
+            return "a callback has made a new train_function"
+        if self._state.fingerprint.has_altered_step:
+            return "a callback has changed a layer's settings"
         if self._context.shuffles.is_lost:
             return "a callback reads its shuffled dataset in a way that cannot be repeated"
         if self._context.splitter.loose_draws > self._draws_before:

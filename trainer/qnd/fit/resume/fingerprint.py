@@ -62,7 +62,14 @@ class Fingerprint:
             "loss": [_settings_of(each) for each in keras.tree.flatten(model.loss)],
         }
         self._clues: dict[str, Any] = {}
-        self._built_settings = self._settings
+        self._built_settings = self._begun_settings = self._settings
+        self._is_traced_as_begun = True
+
+    def note_beginning(self) -> None:
+        self._begun_settings = self._layers_settings()
+
+    def note_first_step(self) -> None:
+        self._is_traced_as_begun = not self._differs_from(self._begun_settings)
 
     def begins_elsewhere(self, saved: Mapping[str, Any]) -> bool:
         """As a script does that resumes itself. `saved` is the record of this call's save."""
@@ -128,10 +135,21 @@ class Fingerprint:
             "sources": self._sources,
             "steps": self._parts["data"][0],
             "epochs": self._arguments["epochs"],
-            # Building, which a task that is alone leaves to the first step, changes some too.
-            "has_altered_layers": portable(self._layers_settings(), self._root)
-            not in portable([self._settings, self._built_settings], self._root),
+            "has_altered_layers": self._has_altered_layers(),
         }
+
+    @property
+    def has_altered_step(self) -> bool:
+        """Whether the step uses settings that a callback has given after `on_train_begin`."""
+        is_eager = self._model.run_eagerly
+        return not self._is_traced_as_begun or (is_eager and self._has_altered_layers())
+
+    def _has_altered_layers(self) -> bool:
+        # Building, which a task that is alone leaves to the first step, changes some too.
+        return self._differs_from(self._settings, self._built_settings)
+
+    def _differs_from(self, *settings: list[Any]) -> bool:
+        return portable(self._layers_settings(), self._root) not in portable(settings, self._root)
 
     def _description(self) -> dict[str, Any]:
         return self._parts | {"model": [self._settings, self._shapes()]}
