@@ -29,6 +29,11 @@ GATHERING_LOSSES = {"Circle", "CTC"}
 GATHERING_METRICS = {"BinaryIoU", "IoU", "MeanIoU", "OneHotIoU", "OneHotMeanIoU"}
 
 
+@pytest.fixture(autouse=True)
+def _same_data_whichever_tests_ran_before():
+    layer_zoo.RNG.seed(0)
+
+
 def traced(step, batch, *, is_static=True):
     specs = [
         tf.TensorSpec([x.shape[0] if is_static else None, *x.shape[1:]], x.dtype) for x in batch
