@@ -163,6 +163,23 @@ LOG = [
 ]
 
 
+def pod_log(lines, *, tail=None, uid_now="1"):
+    now = uid_now and {"metadata": {"uid": uid_now}}
+    client = SimpleNamespace(lines=lines)
+    api = SimpleNamespace(client=client, path=lambda *_: "", patience=1, get=lambda *_, **__: now)
+    return PodLog(api, {"metadata": {"name": "a", "uid": "1"}}, tail=tail)
+
+
+@pytest.mark.parametrize("written", [LOG, []])
+def test_a_log_is_not_taken_from_a_later_pod_of_the_same_name(written):
+    def lines(*_, **__):
+        yield from written
+
+    assert len(list(pod_log(lines, uid_now=None).read_all())) == len(written)
+    with pytest.raises(ApiError, match="has been replaced"):
+        next(pod_log(lines, uid_now="2").follow())
+
+
 @pytest.mark.parametrize("tail", [None, 0, 1])
 @pytest.mark.parametrize("cut", range(2, len(LOG)))
 def test_a_log_goes_on_with_no_line_lost_or_doubled(tail, cut):
@@ -176,11 +193,7 @@ def test_a_log_goes_on_with_no_line_lost_or_doubled(tail, cut):
             written[:] = LOG
             raise ApiError(0, "silence")
 
-    log = PodLog(
-        SimpleNamespace(client=SimpleNamespace(lines=lines), path=lambda *_: "", patience=1),
-        "a",
-        tail=tail,
-    )
+    log = pod_log(lines, tail=tail)
     shown = []
     with pytest.raises(ApiError):
         shown.extend(log.follow())

@@ -1,6 +1,7 @@
 """Logs that outlive their pods, with shell scripts in the trainer's image."""
 
 import re
+import signal
 
 import pytest
 
@@ -86,6 +87,47 @@ def test_a_worker_without_the_claim_leaves_its_last_lines_however_it_ends(namesp
         assert pods_in(log, "master-0") == [False, False, True], name
     assert user("logs", "job").stdout == without_pods
     assert user("logs", "job", "--role=worker", "--tail=1").stdout.endswith(" is its last\n")
+
+
+@pytest.mark.thorough
+def test_a_follower_that_is_slower_than_the_restarts_shows_each_attempt_once_and_in_order(
+    namespace, tmp_path
+):
+    def hold_master(*finalizers):
+        namespace.patch("pod", "job-master-0", {"metadata": {"finalizers": finalizers}})
+
+    def fail_worker():
+        tell(namespace, "worker-0", "sleep 0.2; exit 1")
+
+    last_line = r"^worker-0 .* is its last"
+    apply(namespace)
+    wait_for_attempt(namespace, 1)
+    hold_master("tfqnd.dev/test")
+    fail_worker()
+    wait_until(lambda: namespace.status("job")["attempt"] == 2, "the first attempt to end")
+
+    with User(namespace, tmp_path).start("logs", "-f", "job") as follower:
+        # It has seen the first master's pod, whose name is another's when it goes on.
+        wait_until(lambda: "qnd-files" in namespace.kubectl("get", "events"), "a helper pod")
+        follower.process.send_signal(signal.SIGSTOP)
+        hold_master()
+        wait_for_attempt(namespace, 2)
+        follower.process.send_signal(signal.SIGCONT)
+        follower.expect(last_line)
+        fail_worker()
+        follower.expect(last_line)
+        # It sees nothing of the third attempt.
+        follower.process.send_signal(signal.SIGSTOP)
+        wait_for_attempt(namespace, 3)
+        fail_worker()
+        wait_for_attempt(namespace, 4)
+        follower.process.send_signal(signal.SIGCONT)
+        follower.expect(r"master-0 +\| \d+ 1$")
+        tell(namespace, "master-0", "exit 0")
+        assert follower.finish() == 0
+
+    assert pods_in(follower.output, "master-0") == [False, False, False, True]
+    assert pods_in(follower.output, "worker-0") == [True, True, True, False]
 
 
 @pytest.mark.thorough

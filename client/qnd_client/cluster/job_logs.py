@@ -1,8 +1,7 @@
 """The merged logs of jobs' tasks."""
 
-import threading
 import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -16,14 +15,12 @@ from qnd_api.tasks import Role
 from qnd_client import console
 from qnd_client.cluster import kept_logs, waiting
 from qnd_client.cluster.api import Api
-from qnd_client.cluster.kept_logs import COMPARED, Shown
+from qnd_client.cluster.log_follower import LogFollower
 from qnd_client.cluster.pod_log import PodLog
 from qnd_client.merged_log import MergedLog, TaskLines, by_task, has_role
 
 # After the job's end, for the last lines of tasks that end with it.
 _LAST_LINES_SECONDS = 3
-# A status has fewer lines of a log than this, and cuts long ones.
-_RECENT_LINES = 100
 
 
 def _started_pods(
@@ -50,6 +47,11 @@ def _tasks_of(job: Json, pods: Sequence[Json]) -> list[str]:
     return [pod["metadata"]["name"].removeprefix(f"{job['metadata']['name']}-") for pod in pods]
 
 
+def _attempts_of(job: Json, pods: Sequence[Json]) -> dict[str, int]:
+    numbers = (int(pod["metadata"]["labels"][names.ATTEMPT_LABEL]) for pod in pods)
+    return dict(zip(_tasks_of(job, pods), numbers, strict=True))
+
+
 def _merged_log(jobs: Sequence[Json], into: list[str] | None = None) -> MergedLog:
     has_evaluator = any(job["spec"]["evaluator"]["replicas"] for job in jobs)
     longest = "evaluator-0" if has_evaluator else "master-0"
@@ -62,12 +64,16 @@ def print_logs(
 ) -> None:
     merged_log, status = _merged_log([job], into), job.get("status", {})
     live: TaskLines = {}
-    unread, sources = [], set()
+    unread, sources, has_gone = [], set(), False
     for task, pod, _ in _started_pods(api, [job], roles):
         lines = live[task] = []
         try:
-            lines.extend(PodLog(api, pod["metadata"]["name"], tail=tail).read_all())
+            lines.extend(PodLog(api, pod, tail=tail).read_all())
         except ApiError as error:
+            if error.code == 404:
+                del live[task]
+                has_gone = True
+                continue
             if not error.may_pass:
                 raise
             # One lost node must not hide the other tasks' logs.
@@ -77,7 +83,7 @@ def print_logs(
     logs: TaskLines = {}
     count = sum(job["spec"][role]["replicas"] for role in roles or Role)
     is_enough = tail is not None and sum(len(each) >= tail for each in live.values()) >= count
-    if not is_enough and (unread or kept_logs.has_lost_pods(job, list(live), roles)):
+    if not is_enough and (unread or has_gone or kept_logs.has_lost_pods(job, list(live), roles)):
         logs = by_task(
             kept_logs.read(api, job, lambda s: has_role(s.task, roles) and s.source not in sources)
         )
@@ -92,53 +98,6 @@ def print_logs(
         _relay_last_failure(merged_log, job, {})
 
 
-class _LogFollower:
-    """Relays one pod's log in the background."""
-
-    def __init__(self, log: PodLog, prefix: str, merged_log: MergedLog, since: datetime) -> None:
-        self.shown = Shown(since, None, 0)
-        self._log, self._prefix, self._merged_log = log, prefix, merged_log
-        self._thread: threading.Thread | None = None
-        self.is_done = self.was_cut = False
-        self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
-
-    def unshown(self, tail: list[str]) -> list[str]:
-        """Of the log's last lines."""
-        self.join()
-        if self._recent and not self.was_cut:
-            return []
-        recent, starts = list(self._recent), [line[:COMPARED].rstrip() for line in tail]
-        counts = range(min(len(recent), len(tail)), 0, -1)
-        return tail[next((n for n in counts if recent[-n:] == starts[:n]), 0) :]
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._thread and self._thread.is_alive())
-
-    def go_on(self, *, has_exited: bool) -> None:
-        if not (self.is_done or self.is_busy):
-            self._thread = threading.Thread(target=self._relay, args=(has_exited,), daemon=True)
-            self._thread.start()
-
-    def join(self) -> None:
-        if self._thread:
-            self._thread.join()
-
-    def show(self, text: str) -> None:
-        self._merged_log.relay(self._prefix, text)
-        self._recent.append(text[:COMPARED].rstrip())
-
-    def _relay(self, has_exited: bool) -> None:
-        try:
-            for at, text in self._log.read_all() if has_exited else self._log.follow():
-                self.show(text)
-                self.shown = Shown(at, self._recent[-1], self.shown.lines + 1)
-            self.is_done, self.was_cut = has_exited, False
-        except ApiError as error:
-            # A pod that has gone says nothing on whether its log was whole.
-            self.was_cut |= error.may_pass
-
-
 class _GonePods:
     """Shows from a job's output what was not seen of its pods before they went."""
 
@@ -147,16 +106,20 @@ class _GonePods:
     ) -> None:
         self._api, self._roles, self._merged_log, self._prefix = api, roles, merged_log, prefix
         # By the source of each one's stream.
-        self.followers: dict[str, _LogFollower] = {}
+        self.followers: dict[str, LogFollower] = {}
         # The tasks whose last lines have come from the output.
         self.completed: set[str] = set()
         self._shown: set[LogStream] = set()
+        # For each task, the last attempt that has been followed or shown.
+        before = job.get("status", {}).get("attempt", 1) - 1
+        self._attempts: dict[str, int] = defaultdict(lambda: before)
         self._saw_it_run = not waiting.has_ended(job)
         self._since = datetime.fromisoformat(job["metadata"]["creationTimestamp"])
 
     def show_past(self, job: Json, pods: Sequence[Json], tail: int | None) -> None:
         present = _tasks_of(job, pods)
         sources = {source_of(pod["metadata"]["uid"]) for pod in pods}
+        self._attempts |= _attempts_of(job, pods)
 
         def wanted(stream: LogStream) -> bool:
             is_replaced = tail is not None and stream.task in present
@@ -174,22 +137,26 @@ class _GonePods:
             }
             kept = {stream: lines for stream, lines in kept.items() if stream.source not in sources}
             self._shown |= kept.keys()
+            for stream in kept:
+                self._attempts[stream.task] = max(self._attempts[stream.task], stream.attempt)
             self.completed |= {stream.task for stream in kept}
             logs = {self._prefix + task: lines for task, lines in by_task(kept).items()}
             self._merged_log.relay_all(logs, tail)
 
     def show_missed(self, job: Json, pods: Sequence[Json]) -> None:
-        """Once the job has ended, or a pod has gone whose log had been cut off."""
+        """Once the job has ended, or a pod has gone whose log was cut off or never read."""
         sources = {source_of(pod["metadata"]["uid"]) for pod in pods}
         gone = {s: f for s, f in self.followers.items() if s not in sources and not f.is_done}
-        has_ended = waiting.has_ended(job)
+        has_ended, attempts = waiting.has_ended(job), _attempts_of(job, pods)
         if has_ended:
             present = _tasks_of(job, pods)
             is_due = bool(gone) or (
                 self._saw_it_run and kept_logs.has_lost_pods(job, present, self._roles)
             )
         else:
-            is_due = any(follower.was_cut and not follower.is_busy for follower in gone.values())
+            is_due = any(follower.has_missed_lines() for follower in gone.values())
+            is_due |= any(number > self._attempts[task] + 1 for task, number in attempts.items())
+            self._attempts |= attempts
         if not is_due:
             return
 
@@ -197,12 +164,14 @@ class _GonePods:
             if stream.source in self.followers:
                 return stream.source in gone and (has_ended or not gone[stream.source].is_busy)
             is_new = stream.is_since(self._since) and stream not in self._shown
-            return has_ended and is_new and has_role(stream.task, self._roles)
+            is_over = has_ended or stream.attempt < max(attempts.values(), default=0)
+            return is_over and is_new and has_role(stream.task, self._roles)
 
         for follower in gone.values() if has_ended else ():
             follower.join()
         for stream, lines in kept_logs.read(self._api, job, wanted).items():
             self.completed.add(stream.task)
+            self._shown.add(stream)
             if known := gone.get(stream.source):
                 for line in kept_logs.after(lines, known.shown):
                     known.show(line.text)
@@ -218,9 +187,9 @@ def follow(
 ) -> Sequence[Json]:
     """Until the jobs have ended, or nobody reads on. Returns them as they are then."""
     merged_log, news = _merged_log(jobs), waiting.StatusChanges()
-    readers: dict[str, _LogFollower] = {}
+    readers: dict[str, LogFollower] = {}
     # A pod's name comes back with each attempt.
-    newest: dict[str, _LogFollower] = {}
+    newest: dict[str, LogFollower] = {}
 
     gone = {
         job["metadata"]["uid"]: _GonePods(
@@ -250,7 +219,7 @@ def follow(
                 name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
                 if uid not in readers:
                     since = datetime.min.replace(tzinfo=UTC) if tail is None else datetime.now(UTC)
-                    follower = _LogFollower(PodLog(api, name, tail=tail), prefix, merged_log, since)
+                    follower = LogFollower(PodLog(api, pod, tail=tail), prefix, merged_log, since)
                     readers[uid] = newest[name] = past.followers[source_of(uid)] = follower
         for _, pod, has_exited in pods:
             readers[pod["metadata"]["uid"]].go_on(has_exited=has_exited)
@@ -274,7 +243,7 @@ def follow(
     return latest
 
 
-def _finish(readers: dict[str, _LogFollower]) -> None:
+def _finish(readers: dict[str, LogFollower]) -> None:
     """What was being followed may have ended with its connection, so each is asked for the rest."""
     for reader in readers.values():
         reader.join()
@@ -285,7 +254,7 @@ def _finish(readers: dict[str, _LogFollower]) -> None:
             console.warn(f"the log of {prefix} could not be read to its end")
 
 
-def _relay_last_failure(merged_log: MergedLog, job: Json, readers: dict[str, _LogFollower]) -> None:
+def _relay_last_failure(merged_log: MergedLog, job: Json, readers: dict[str, LogFollower]) -> None:
     """What the status has kept of its log, and has not been shown: the pod may be gone."""
     failure = job.get("status", {}).get("lastFailure") or {}
     if not (text := failure.get("logTail")):

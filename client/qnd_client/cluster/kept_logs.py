@@ -44,9 +44,9 @@ def has_lost_pods(body: Json, present: Sequence[str], roles: Sequence[str]) -> b
     if not (job := _parsed(body)):
         return False
     status = job.status
-    is_at_rest = status.ended or status.phase == Phase.SUSPENDED
+    has_stopped = status.ended or status.phase in (Phase.SUSPENDED, Phase.RESTARTING)
     tasks = [task.name for task in job.spec.tasks if has_role(task.name, roles)]
-    lacks_some = is_at_rest and bool(set(tasks) - set(present))
+    lacks_some = has_stopped and bool(set(tasks) - set(present))
     return lacks_some or status.attempt > 1 or bool(status.restarts or status.resumed_from_step)
 
 

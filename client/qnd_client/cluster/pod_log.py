@@ -1,12 +1,15 @@
 """One pod's log, which goes on where it was after a broken connection."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from qnd_api import names
+from qnd_api.kube.protocol import ApiError
 from qnd_api.kube.resources import PODS
+from qnd_api.model import Json
 from qnd_client.cluster.api import Api
 from qnd_client.cluster.http import retrying
 
@@ -20,8 +23,9 @@ _TRIES = 3
 class PodLog:
     """A log can be asked for only from a whole second on, so the last lines are remembered."""
 
-    def __init__(self, api: Api, pod: str, *, tail: int | None) -> None:
-        self._api, self._path, self._tail = api, api.path(PODS, pod, "log"), tail
+    def __init__(self, api: Api, pod: Json, *, tail: int | None) -> None:
+        self._name, self._uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        self._api, self._path, self._tail = api, api.path(PODS, self._name, "log"), tail
         self._seen: dict[datetime, Counter[int]] = {}
         # Of the first line of a tail.
         self._start = datetime.min.replace(tzinfo=UTC)
@@ -52,7 +56,10 @@ class PodLog:
         if self._seen:
             query["sinceTime"] = min(self._seen).isoformat()
         start, repeats = self._start, sum(self._seen.values(), Counter[int]())
-        for line in self._api.client.lines(self._path, self._api.patience, **query):
+        lines = self._api.client.lines(self._path, self._api.patience, **query)
+        first = list(itertools.islice(lines, 1))
+        self._refuse_a_successor()
+        for line in itertools.chain(first, lines):
             if not (match := _TIME.match(line)):
                 continue
             at, key = datetime.fromisoformat(match[1]), hash(line)
@@ -61,6 +68,12 @@ class PodLog:
             elif at >= start:
                 self._remember(at.replace(microsecond=0), key)
                 yield at, line[match.end() :]
+
+    def _refuse_a_successor(self) -> None:
+        """A log is asked for by its pod's name, which the next attempt takes over."""
+        now = self._api.get(PODS, self._name, if_allowed=True)
+        if now and now["metadata"]["uid"] != self._uid:
+            raise ApiError(404, f"the pod {self._name} has been replaced")
 
     def _remember(self, second: datetime, key: int) -> None:
         self._seen.setdefault(second, Counter())[key] += 1
