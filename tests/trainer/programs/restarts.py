@@ -498,6 +498,8 @@ if __name__ == "__main__":
         ending.end = lambda stop: sys.exit(stop.code)
         # Or a fit that is as short as these might end unsaved, and not be replayed.
         SaveSchedule.can_afford_another = lambda _: True
+        # Or a slow run would also be saved before it first uses what no save can hold.
+        SaveSchedule.is_due = lambda *_: False
     for name in sys.argv[1:]:
         print("trying", name, flush=True)
         keras.utils.set_random_seed(1)
