@@ -109,14 +109,16 @@ def noting_shuffles(note: Callable[[Any], None]) -> Patch:
 @_needed
 def operations_in(dataset: Any) -> list[Any]:
     """The definitions of those that its functions may run."""
-    wrappers = (wrapper for each in datasets_behind(dataset) for wrapper in each._functions())
-    return [node for each in wrappers for node in tf_functions.operations_in(each.function)]
+    return [node for each in _functions_in(dataset) for node in tf_functions.operations_in(each)]
 
 
 @_needed
 def variables_in(dataset: Any) -> list[Any]:
-    wrappers = (wrapper for each in datasets_behind(dataset) for wrapper in each._functions())
-    return [variable for each in wrappers for variable in each.function.variables]
+    return [variable for each in _functions_in(dataset) for variable in each.variables]
+
+
+def _functions_in(dataset: Any) -> list[Any]:
+    return [wrapper.function for each in datasets_behind(dataset) for wrapper in each._functions()]
 
 
 def writes(dataset: Any) -> bool:
@@ -128,7 +130,7 @@ def writes(dataset: Any) -> bool:
 def has_other_state(dataset: Any) -> bool:
     """Whether anything but its shuffles may let one pass over it change another."""
     stages = datasets_behind(dataset)
-    captured = (x for each in stages for f in each._functions() for x in f.function.captured_inputs)
+    captured = (x for each in _functions_in(dataset) for x in each.captured_inputs)
     calls = (node.op for node in operations_in(dataset))
     return (
         writes(dataset)
