@@ -48,10 +48,10 @@ def test_tensorboard_goes_on_from_the_state_of_a_call_that_had_ended(tmp_path):
     def begun():
         board = keras.callbacks.TensorBoard(tmp_path, update_freq=1, write_graph=False)
         callbacks = Callbacks([board], 0, is_leader=True, root=str(tmp_path))
-        callbacks.all.set_model(keras.Sequential())
-        callbacks.note_settings()
+        callbacks.all.set_model(model := keras.Sequential())
+        callbacks.note_settings(model, [])
         board.on_train_begin()
-        callbacks.note_settings()
+        callbacks.note_beginning()
         return callbacks, board
 
     first, board = begun()

@@ -3,6 +3,9 @@
 So one job leaves a save of each, and one more goes on from all of them.
 """
 
+import argparse
+import collections
+import dataclasses
 import itertools
 import json
 import os
@@ -32,14 +35,20 @@ STARTS_AGAIN = {
     "own_function_with_noise": "it calls a tf.function of its own",
     "callback_that_makes_the_first_epochs_step": "a callback has made a new train_function",
     "callback_that_makes_a_new_step": "a callback has made a new train_function",
-    "callback_that_changes_the_first_trace": "a callback has changed a layer's settings",
-    "callback_that_changes_an_eager_step": "a callback has changed a layer's settings",
-    "callback_that_reads_two_shuffles": "a callback reads its shuffled dataset",
+    "callback_that_reads_two_shuffles": "a callback reads a shuffled dataset",
+    "callback_that_reads_an_endless_dataset": "a callback reads a shuffled dataset",
+    "callback_that_reads_as_an_epoch_begins": "a callback reads a shuffled dataset",
+    "callback_with_a_generator": "a callback has changed numbers, which no save",
+    "callback_with_an_iterator": "a callback has changed numbers, which no save",
+    "callback_with_a_datasets_iterator": "a callback has changed numbers, which no save",
+    "callback_that_makes_an_activation": "a callback has changed activation, which no save",
+    "callback_that_changes_an_own_functions_model": "a callback has changed the settings",
 }
 # Those whose input is read again from its start.
 READ_AGAIN = {
     *("py_dataset_with_hidden_state", "generator", "dataset_with_a_random_layer"),
     *("dataset_from_a_generator", "dataset_that_repeats", "endless_validation"),
+    "callback_that_shares_an_object_with_a_generator",
 }
 
 
@@ -189,6 +198,203 @@ def callback_that_changes_an_eager_step():
 @kind
 def callback_that_changes_the_first_trace():
     return with_more_dropout("on_epoch_begin", makes_a_step=False)
+
+
+def at_each(event, change):
+    return keras.callbacks.LambdaCallback(**{event: lambda number, logs: change(number)})
+
+
+def nudged_by(draw, event="on_epoch_end", *data, model=None, **options):
+    """What `draw` gives at each such event shows in the weights."""
+    model = model or dense()
+    nudge = at_each(event, lambda _: model.weights[-1].assign_add([float(draw()) / 10]))
+    return fit(model, *data, callbacks=[nudge], **options)
+
+
+@kind
+def callback_that_reads_an_endless_dataset():
+    other = rows().shuffle(28).repeat()
+    return nudged_by(lambda: next(iter(other))[1][0])
+
+
+@kind
+def callback_that_reads_as_an_epoch_begins():
+    other = rows().shuffle(28)
+    return nudged_by(lambda: next(iter(other))[1][0], "on_epoch_begin")
+
+
+def reading(numbers):
+    next(numbers)
+    return nudged_by(lambda: next(numbers))
+
+
+@kind
+def callback_with_a_generator():
+    return reading(number for number in range(9))
+
+
+@kind
+def callback_with_an_iterator():
+    return reading(itertools.cycle(range(9)))
+
+
+@kind
+def callback_with_a_datasets_iterator():
+    return reading(tf.data.Dataset.range(9).as_numpy_iterator())
+
+
+@kind
+def callback_with_iterators_at_rest():
+    held = iter(rows()), (x for x in range(9)), itertools.count()
+    for each in held:
+        next(each)
+    return nudged_by(lambda: len(held))
+
+
+class Config:
+    level = 0.0
+
+
+Seen = collections.namedtuple("Seen", "epoch loss")
+
+
+@dataclasses.dataclass(slots=True)
+class Meter:
+    total: float = 0.0
+
+    def add(self, value):
+        self.total += value
+        Config.level += self.total
+
+
+def count_up():
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+@kind
+def callback_with_objects_of_the_script():
+    global CALLS
+    CALLS, Config.level, meters, options = 0, 0.0, [Meter(), Meter()], argparse.Namespace(rate=1)
+    first = meters[0]
+
+    class Gather(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.counts = collections.defaultdict(lambda: collections.defaultdict(int))
+            self.sums = [tf.Variable(0.0)]
+
+        def on_epoch_begin(self, epoch, logs):
+            self.meter, self.model.is_early = Meter(), True
+
+        def on_train_batch_end(self, batch, logs):
+            self.counts[batch % 2][batch] += count_up() + self.model.is_early
+            self.model.is_early = False
+            for each in (self.meter, meters[0]):
+                each.add(logs["loss"])
+
+        def on_epoch_end(self, epoch, logs):
+            meters.reverse()
+            meters.append(Meter(self.meter.total))
+            self.sums = [*self.sums, tf.Variable(self.sums[-1].assign_add(logs["loss"]))]
+            seen.append(Seen(epoch, logs["loss"]))
+            options.rate /= 2
+
+    model, seen, gather = dense(), [], Gather()
+    model.is_early = False
+    found = fit(model, callbacks=[gather])
+    counts = [x for each in gather.counts.values() for x in each.values()]
+    totals = [each.total for each in (first, *meters)]
+    others = [Config.level, options.rate, CALLS, meters.index(first)]
+    return [*found, counts, totals, others, [x.loss for x in seen], [x + 0 for x in gather.sums]]
+
+
+@kind
+def callback_that_shares_an_object_with_a_generator():
+    class Data:
+        def __init__(self):
+            self.own, self.starts, self.epochs = random.Random(1), itertools.cycle(range(20)), 0
+
+        def batches(self):
+            while True:
+                start = next(self.starts)
+                yield X[start:][:8] + self.own.random(), Y[start:][:8]
+
+    def count():
+        data.epochs += 1
+        return data.epochs
+
+    data = Data()
+    return nudged_by(count, "on_epoch_end", data.batches(), steps_per_epoch=4)
+
+
+class Annealed(keras.Sequential):
+    """Each trace keeps the numbers that it has found."""
+
+    beta = 1.0
+
+    def compute_loss(self, *arguments, **named):
+        return super().compute_loss(*arguments, **named) * self.beta + Config.level
+
+
+@kind
+def callback_that_changes_what_each_trace_finds():
+    model, Config.level = dense(made_as=Annealed), 0.0
+
+    def anneal(_):
+        model.beta *= 0.9
+        Config.level += 1
+
+    callbacks = [at_each("on_train_batch_begin", anneal)]
+    first = fit(model, validation_data=(X, Y), callbacks=callbacks, epochs=2, stop=0)
+    return [*first, *fit(model, X[:27], Y[:27], callbacks=callbacks, stop=14), [model.beta]]
+
+
+@kind
+def callback_that_freezes_a_layer_for_the_next_fit():
+    model = dense(layers.Dense(2, kernel_regularizer="l2"), layers.Dense(2))
+
+    def change(epoch):
+        if not epoch:
+            model.layers[1].trainable, model.layers[0].kernel_regularizer.l2 = False, 1.0
+
+    found = fit(model, callbacks=[at_each("on_epoch_end", change)], stop=0)
+    model.compile("sgd", "mse")
+    return [*found, *fit(model)]
+
+
+@kind
+def callback_that_makes_an_activation():
+    model = dense(layers.Dense(2), run_eagerly=True)
+
+    def change(epoch):
+        if not epoch:
+            model.layers[0].activation = keras.activations.tanh
+
+    return fit(model, callbacks=[at_each("on_epoch_end", change)])
+
+
+@kind
+def callback_that_changes_an_own_functions_model():
+    return with_more_dropout("on_epoch_begin", makes_a_step=False, made_as=OwnFunction)
+
+
+@kind
+def callback_of_a_model_that_is_built_late():
+    class Late(keras.Model):
+        def build(self, shape):
+            self.attend, self.squash = layers.MultiHeadAttention(1, 2), lambda x: x / 2
+            self.out, self.scale = layers.Dense(1), shape[-1] ** -0.5
+
+        def call(self, x):
+            return self.out(self.squash(self.attend(x[:, None], x[:, None])[:, 0]) * self.scale)
+
+    def shrink(_):
+        model.scale *= 0.9
+
+    model = Late()
+    model.compile("adam", "mse")
+    return [*fit(model, callbacks=[at_each("on_train_batch_end", shrink)]), [model.scale]]
 
 
 @kind

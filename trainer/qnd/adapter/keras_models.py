@@ -1,7 +1,7 @@
 """A Keras model's layers, its build and its methods."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import keras
@@ -66,6 +66,19 @@ def calling_layers(instead: Callable[..., Any]) -> Patch:
 def settings_of(layer: Any) -> dict[str, Any]:
     """Its attributes, without the books that Keras keeps in them."""
     return {name: value for name, value in vars(layer).items() if name not in _BOOKS}
+
+
+@_needed
+def open_settings_of(thing: Any, private: Collection[str]) -> dict[str, Any]:
+    """Those that a script may set in a layer, a loss or the like. `private` are its own names."""
+    own = {k: x for k, x in vars(thing).items() if k[0] != "_" or k in private or k == "_trainable"}
+    closed = (_BOOKS - {"optimizer", "loss"}) | {"name", "built", "build", "call"}
+    return {name: value for name, value in own.items() if name not in closed}
+
+
+@_needed
+def tracked_by(layer: Any) -> list[Any]:
+    return [*layer._layers, *layer._seed_generators, *own_variables(layer)]
 
 
 @_needed

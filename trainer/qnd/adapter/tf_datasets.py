@@ -12,6 +12,7 @@ from qnd.adapter.patching import Patch, intercepted, together
 
 _needed = needed_to("look into a tf.data.Dataset")
 _WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
+_READS = "qnd_reads"
 _PLAIN_SOURCES = ("_TensorSliceDataset", "_TensorDataset", "_RangeDataset", "CsvDatasetV2")
 
 
@@ -203,6 +204,26 @@ def before_iterating(prepare: Callable[[Any], None]) -> Patch:
 
     names = ("__iter__", "reduce", "get_single_element")
     return together(intercepted(tf.data.Dataset, name, iterate) for name in names)
+
+
+@_needed
+def counting_reads() -> Patch:
+    """For `reads_of`."""
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+
+    def read(original: Callable[..., Any], iterator: Any) -> Any:
+        vars(iterator)[_READS] = vars(iterator).get(_READS, 0) + 1
+        return original(iterator)
+
+    names = ("_next_internal", "get_next_as_optional")
+    return together(intercepted(OwnedIterator, name, read) for name in names)
+
+
+@_needed
+def reads_of(iterator: Any) -> int | None:
+    """How often it has been asked for an element. None if it is no dataset's iterator."""
+    own = iterator._iterator if isinstance(iterator, tf.data.NumpyIterator) else iterator
+    return vars(own).get(_READS, 0) if isinstance(own, tf.data.Iterator) else None
 
 
 def iterator_over(batches: Callable[[], Iterator[Any]], spec: Any) -> Any:

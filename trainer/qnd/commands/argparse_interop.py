@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from qnd.adapter import argparse_hooks
-from qnd.commands import argv, definitions, flags, user_modules
+from qnd.commands import argv, definitions, flags
 from qnd.commands.script_flags import ScriptFlags
-from qnd.process import notebook
+from qnd.process import notebook, user_modules
 
 # Its methods call each other, and those of subparsers.
 _is_parsing = ContextVar("is_parsing", default=False)

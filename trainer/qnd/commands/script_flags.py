@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-from qnd.commands import argv, user_modules
+from qnd.commands import argv
+from qnd.process import user_modules
 
 
 class ScriptFlags:

@@ -4,15 +4,13 @@ import io
 import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import keras
-import numpy as np
 
 from qnd.fit import checksums
 from qnd.fit.closures import ClosureVariables
-from qnd.fit.resume import callback_state
+from qnd.fit.resume.script_state import Record, ScriptState
 from qnd.fit.trackers import leader_only
 from qnd.fit.trackers.batch_events import BatchEvent
 from qnd.fit.workdir.overlay import is_within
@@ -23,10 +21,6 @@ _BATCH_HOOKS = (
     *("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
     "on_test_batch_end",
 )
-# Around a function, an array that is larger is taken to be data and not state.
-_LARGEST_AROUND = 16 << 20
-# What Keras gives each callback anew, and the contexts that TensorBoard has entered.
-_GIVEN = ("params", "_model", "_prev_summary_state")
 
 
 def verbosity(asked: Any) -> Any:
@@ -58,7 +52,6 @@ class Callbacks:
             _has_any(each, _BATCH_HOOKS) and getattr(each, "update_freq", None) != "epoch"
             for each in filter(leader_only.only_reports, wanted)
         )
-        self._settings: dict[str, dict[str, Any]] | None = None
         self._has_begun = False
 
     def texts(self) -> dict[str, str]:
@@ -70,38 +63,30 @@ class Callbacks:
             if isinstance(value, str | os.PathLike)
         }
 
-    def note_settings(self) -> None:
-        """Call before and after `on_train_begin`. What stays as it was then is the script's."""
-        now = self._attributes({})
-        before, self._has_begun = self._settings or now, self._settings is not None
-        self._settings = {
-            key: {name: x for name, x in own.items() if before[key].get(name, ...) == x}
-            for key, own in now.items()
-        }
+    def note_settings(self, model: Any, inputs: Sequence[Any]) -> None:
+        """Before `on_train_begin`. What stays as it is now is the script's."""
+        reporters = list(filter(leader_only.only_reports, self.all.callbacks))
+        self.script = ScriptState(model, dict(self._by_key()), reporters=reporters, inputs=inputs)
+
+    def note_beginning(self) -> None:
+        self._has_begun = True
+        self.script.note_beginning()
 
     def state(self, arrays: MutableMapping[str, Any]) -> dict[str, Any]:
         """As JSON that refers to what it adds to `arrays`."""
         for file in self._open_files():
             file.flush()
-        everything: dict[str, Any] = {}
-        settings = self._settings or {}
-        changed = {
-            key: {name: x for name, x in own.items() if settings[key].get(name, ...) != x}
-            for key, own in self._attributes(everything).items()
-        }
-        text = str(changed)
-        arrays.update({name: content for name, content in everything.items() if name in text})
-        return changed
+        return self.script.read(arrays)
 
-    def load(self, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-        for key, callback in self._by_key():
-            for name, value in saved.get(key, {}).items():
-                if name not in _GIVEN:
-                    callback_state.assign(callback, name, callback_state.decode(value, arrays))
+    def load(self, saved: Record, arrays: Mapping[str, Any]) -> list[str]:
+        """Returns the names of the variables and the random generators that do not exist yet."""
+        missing = self.script.load(saved, arrays)
+        for callback in self.all.callbacks:
             if isinstance(callback, keras.callbacks.CSVLogger) and callback.keys:
                 callback.append_header = False
         for file in self._open_files():  # What it had written is back.
             file.seek(0, os.SEEK_END)
+        return missing
 
     def begin_reporting(self) -> None:
         """In a new leader, before it loads their state: the replay of a whole call begins none."""
@@ -135,22 +120,6 @@ class Callbacks:
                 owners = [callback, *type(callback).__mro__]
                 functions = [each for owner in owners for each in vars(owner).values()]
                 yield f"around {kind} {seen[kind]}", ClosureVariables(functions)
-
-    def _attributes(self, arrays: MutableMapping[str, Any]) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {}
-        for key, callback in self._by_key():
-            found[key] = {}
-            is_around = isinstance(callback, ClosureVariables)
-            for name, value in callback if is_around else vars(callback).items():
-                # A file or a writer that is not open yet, or no longer, is no state.
-                is_absent = value is None and name in ("csv_file", "writer")
-                is_data = (
-                    is_around and isinstance(value, np.ndarray) and value.nbytes > _LARGEST_AROUND
-                )
-                if not (name in _GIVEN or is_absent or is_data or value is self.all.model):
-                    with suppress(callback_state.NotSerializableError, RecursionError):
-                        found[key][name] = callback_state.encode_attribute(value, arrays)
-        return found
 
     def _open_files(self) -> list[Any]:
         values = (value for each in self.all.callbacks for value in vars(each).values())

@@ -57,7 +57,7 @@ class FitCall:
         # By the dataset that Keras has made of arrays, what it reads in its place.
         self._arrays: dict[Any, Any] = {}
         self._for_replay = functools.lru_cache(2)(read_ahead.with_fixed_buffers)
-        self._has_drawn_with_a_seed = self._has_another_step = False
+        self._has_drawn_with_a_seed = self._has_another_step = self._is_traced = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
         group = self._group
@@ -89,6 +89,7 @@ class FitCall:
                 ):
                     fit(self.model, **{**self._arguments, "callbacks": [relay], "verbose": 0})
             finally:
+                self._context.splitter.tracer.read_settings = dict
                 if self.model.train_function == self._train:
                     self.model.train_function = self._own_train
             self._finish()
@@ -155,9 +156,8 @@ class FitCall:
 
     def _note_beginning(self) -> None:
         """A replay repeats `on_train_begin`, and nothing that callbacks do after it."""
-        self._callbacks.note_settings()
         self._take_over()
-        self._state.fingerprint.note_beginning()
+        self._callbacks.note_beginning()
 
     @property
     def is_live(self) -> bool:
@@ -169,7 +169,7 @@ class FitCall:
         if event == "on_train_begin":
             if self._training.reader.runs_python:  # Keras has looked at its first batches.
                 self._training.reader.draws_from |= rng.drawn_since(self._drawn_before)
-            self._callbacks.note_settings()
+            self._state.note_settings()
             if replay.replaying not in (None, Stage.RETURN):
                 with self.in_callback(event):
                     self._callbacks.all.on_train_begin()
@@ -211,8 +211,6 @@ class FitCall:
             self._note_beginning()
         elif event == "on_train_batch_begin":
             self._has_another_step |= self._take_over()
-            if not synced:
-                self._state.fingerprint.note_first_step()
             self._note_batch(arguments[0])
         elif event == "on_train_batch_end":
             self._position.logs = arguments[1]
@@ -291,7 +289,9 @@ class FitCall:
             raise RegroupedError
         if not self._replay.passes[-1].calls:
             self._watch_for_stalls()
-        return batches, self._step(self._training, self._own_train, batches)
+        # A step that has no trace builds the model itself.
+        with nullcontext() if self._steps or self._is_traced else self._callbacks.script.building():
+            return batches, self._step(self._training, self._own_train, batches)
 
     def _join_point(self, stage: Stage) -> JoinPoint:
         def read() -> Any:
@@ -299,15 +299,17 @@ class FitCall:
             spool = self._context.workspace.spool
             return self._state.read(self._synced, stage, self._streams(), spool)
 
-        return self._joining.point(stage, self._streams, read, lambda: self._can_hand_on(stage))
+        # It may be asked again and again while the tasks wait here.
+        is_open = functools.partial(self._can_hand_on, stage, functools.cache(self._hidden_state))
+        return self._joining.point(stage, self._streams, read, is_open)
 
-    def _can_hand_on(self, stage: Stage) -> bool:
+    def _can_hand_on(self, stage: Stage, hidden_state: Callable[[], str | None]) -> bool:
         """Until it can, the tasks go on with those that are there."""
         if not self._state.has_stepped or self._training.runner.eager_state.is_unknown:
             return False
         view = self._group.tasks.view
         can_go_on = view.is_enough if stage == Stage.STEP else view.has_leader
-        hidden = self._hidden_state()
+        hidden = hidden_state()
         if not (view.has_leader or self._group.traces_alike):
             hidden = "the followers have taken other steps than the leader"
         if hidden and not can_go_on:
@@ -355,12 +357,16 @@ class FitCall:
 
     def _meet(self, batch: Any) -> None:
         """At the first batch: the model is the same in all tasks, and the one that was saved."""
-        with streams.drawing_as_then(next(iter(self._state.streams.get("train", ())), {})):
+        first: streams.Record = next(iter(self._state.streams.get("train", ())), {})
+        with self._state.as_when_traced(first), self._callbacks.script.building():
             traced = self._training.trace(self._own_train, batch)
+            needs_variables = not self.is_live
+            synced = ModelSync(
+                self.model, self._group, batch, traced, needs_variables=needs_variables
+            )
         if traced and self._context.reporter:
             self._context.reporter.step_function = traced.function
-        synced = ModelSync(self.model, self._group, batch, traced, needs_variables=not self.is_live)
-        self._synced = synced
+        self._synced, self._is_traced = synced, bool(traced)
         self._state.fingerprint.meet(
             batch, self._callbacks.all.params["steps"], self._context.script
         )
@@ -482,10 +488,13 @@ class FitCall:
         is_known = self.model.train_function in (self._train, self._own_train)
         if self._has_another_step or not is_known:
             return "a callback has made a new train_function"
-        if self._state.fingerprint.has_altered_step:
-            return "a callback has changed a layer's settings"
+        script, is_noted = self._callbacks.script, streams.are_noted_for(self._own_train)
+        if not (is_noted or self.model.run_eagerly) and script.has_changed_the_model:
+            return "a callback has changed the settings of a model whose traces are its own"
+        if hidden := script.hidden():
+            return hidden
         if self._context.shuffles.is_lost:
-            return "a callback reads its shuffled dataset in a way that cannot be repeated"
+            return "a callback reads a shuffled dataset in a way that cannot be repeated"
         if self._context.splitter.loose_draws > self._draws_before:
             return "it calls a tf.function of its own that draws from tf.random"
         saved = self._synced.variables if self._synced else list
@@ -503,7 +512,8 @@ class FitCall:
     def _load_streams(self) -> None:
         with self._training.runner.tracing():
             for name, own in self._functions().items():
-                streams.load(own, self._state.streams.get(name, []), self._context.splitter)
+                records = self._state.streams.get(name, [])
+                streams.load(own, records, self._context.splitter, self._state.as_when_traced)
 
     def _resume(self) -> None:
         assert self._synced

@@ -3,7 +3,8 @@
 import functools
 import json
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from qnd.adapter import keras_data, keras_optimizers
 from qnd.fit import checksums
 from qnd.fit.callbacks import Callbacks
+from qnd.fit.calls import streams
 from qnd.fit.context import FitContext
 from qnd.fit.model_sync import ModelSync
 from qnd.fit.reader import Reader
@@ -20,6 +22,7 @@ from qnd.fit.resume import callback_state, fingerprint, read_ahead, rng
 from qnd.fit.resume.fingerprint import Fingerprint
 from qnd.fit.resume.replay import Pass, Replay, Stage
 from qnd.fit.resume.run_record import RECORD
+from qnd.fit.resume.script_state import root_of
 from qnd.fit.resume.timestamps import Timestamps
 from qnd.fit.trackers.batch_events import BatchEvents
 from qnd.fit.workdir.blobs import Blobs
@@ -171,6 +174,21 @@ class FitState:
                 {"callbacks": self._callbacks.state(values), "generators": rng.read()},
             )
 
+    def note_settings(self) -> None:
+        """Before `on_train_begin`."""
+        context, callbacks = self._context, self._callbacks
+        callbacks.note_settings(self._model, [self._arguments[x] for x in ("x", "validation_data")])
+        call = {"call": context.calls}
+        context.splitter.tracer.read_settings = lambda: callbacks.script.for_a_trace() | call
+
+    @contextmanager
+    def as_when_traced(self, trace: streams.Record) -> Iterator[None]:
+        """For a block that makes this trace again. One from an earlier call is there already."""
+        then, script = trace.get("settings") or {}, self._callbacks.script
+        is_own = then.get("call") == self._context.calls and then["changed"]
+        with script.as_for(then) if is_own else nullcontext(), streams.drawing_as_then(trace):
+            yield
+
     def begin_replay(self) -> None:
         keras_data.set_first_epoch(self._model, self._record.get("first_epoch"))
 
@@ -178,7 +196,7 @@ class FitState:
         """When the leader saves. A new leader must not bring back those that have gone since."""
         self._context.workspace.look()
 
-    def describe(self, stage: Stage, streams: Any) -> dict[str, Any]:
+    def describe(self, stage: Stage, traces: Any) -> dict[str, Any]:
         """All that a replay needs to come this far."""
         record = self.fingerprint.record() | {
             "stage": stage,
@@ -186,20 +204,20 @@ class FitState:
             "passes": list(map(vars, self.replay.passes)),
             "first_epoch": keras_data.first_epoch_of(self._model),
             "stops": bool(self._model.stop_training),
-            "streams": streams,
+            "streams": traces,
             "shuffles": self._context.shuffles.read(),
             "parent": self._parent,
             "began": self._began,
         }
         return record | {"lineage": self.lineage()} if stage == Stage.RETURN else record
 
-    def read(self, synced: ModelSync, stage: Stage, streams: Any, into: Blobs) -> state.Values:
+    def read(self, synced: ModelSync, stage: Stage, traces: Any, into: Blobs) -> state.Values:
         """The script's files go `into` the output for a save, and into the spool for a peer."""
         context, position = self._context, self.position
         values = synced.read() | {state.STEP: np.int64(context.step)}
         metric_values = [each.numpy() for each in metrics.variables_of(self._model)]
         progress = [position.logs, position.validation, metric_values]
-        record: dict[str, Any] = self.describe(stage, streams) | {
+        record: dict[str, Any] = self.describe(stage, traces) | {
             "callbacks": self._callbacks.state(values),
             "generators": rng.read(),
             "progress": callback_state.encode(progress, values),
@@ -225,7 +243,7 @@ class FitState:
     def has_stepped(self) -> bool:
         return any(each.calls for each in self.replay.passes)
 
-    def save(self, synced: ModelSync, stage: Stage, streams: Any) -> None:
+    def save(self, synced: ModelSync, stage: Stage, traces: Any) -> None:
         context = self._context
         if not (context.checkpointer and context.reporter and self.has_stepped):
             return
@@ -235,7 +253,7 @@ class FitState:
             if synced.has_nan():
                 return None
             reporter.flush()
-            return self.read(synced, stage, streams, context.workspace.blobs)
+            return self.read(synced, stage, traces, context.workspace.blobs)
 
         watchdog.beat("saving")
         report = functools.partial(reporter.progress.saved, context.step)
@@ -249,6 +267,7 @@ class FitState:
         stage = self.replay.replaying
         if reader.runs_python:
             read_ahead.wait()
+        self._callbacks.script.note_replay()
         is_from_a_peer = "reports" in record
         own = json.loads(self.saved[RECORD]) if is_from_a_peer and self.saved else {}
         if is_from_a_peer:
@@ -265,9 +284,11 @@ class FitState:
             # A callback may make at an epoch's start what it needs later and no save can hold.
             drawn, input_state = rng.read(), reader.state.read()
             self._callbacks.load(callbacks, values)
-            self._callbacks.all.on_epoch_begin(position.epoch)
+            with self._callbacks.script.keeping_all_but(callbacks):
+                self._callbacks.all.on_epoch_begin(position.epoch)
             rng.load(drawn)
-        self._callbacks.load(callbacks, values)
+        for name in self._callbacks.load(callbacks, values):
+            logs.warn(f"a callback's {name} is not made yet, so it does not get its saved state")
         if is_in_an_epoch:  # It may share a generator with a callback, and have read ahead.
             reader.state.load(input_state)
         synced.load(
@@ -314,7 +335,8 @@ class FitState:
         known = set(map(renamed, theirs["files"]))
         files = {name: x for name, x in own["files"].items() if renamed(name) not in known}
         self._restore_files({**own, "files": files})
-        callbacks = {k: v for k, v in own["callbacks"].items() if k not in theirs["callbacks"]}
+        shared = theirs["callbacks"]
+        callbacks = {k: v for k, v in own["callbacks"].items() if root_of(k) not in shared}
         self._callbacks.load(_renamed(callbacks, renamed), self.saved)
         if context.checkpointer and int(self.saved[state.STEP]) > int(self._values[state.STEP]):
             context.checkpointer.supersede(context.call_name)
@@ -329,7 +351,6 @@ class FitState:
             earlier = {name.removeprefix(_BEFORE_END): values[name] for name in names}
             self._before_end = earlier, record["before_end"]
         if reporter:
-            self.fingerprint.warn_of_layers(record)
             step, epoch = (int(self.saved[state.STEP]), own["epoch"]) if own else (-1, 0)
             epoch += own.get("stage") == Stage.RETURN
             missed = [each for each in position.epochs if each[0] >= epoch]

@@ -65,6 +65,7 @@ def running(
         keras_seeds.seeding_generators(constants.seed),
         fused_adam.in_one_pass() if constants.fuses_adam else nullcontext(),
         tf_datasets.before_iterating(context.catch_up),
+        tf_datasets.counting_reads(),
         keras_saving.after_saving(context.recorder.saved),
         *context.shuffles.patches(),
         *_ModelMethods(context).managers(),

@@ -1,13 +1,13 @@
 """What the traces of a model's step have drawn, and where their `tf.random` operations are.
 
 Each trace has its own streams, and which trace a batch gets depends on the batches before it. So a
-save names all traces in order. They are made again, each from the generators that it had then,
-before their counters are put back.
+save names all traces in order. They are made again, each with the generators and the settings
+that it had then, before their counters are put back.
 """
 
 import base64
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from qnd.adapter import tf_functions
@@ -27,6 +27,10 @@ def note(own: Any, called: SharedFunction | None) -> None:
         vars(own)[_KEY] = [*_traces_of(own), called]
 
 
+def are_noted_for(own: Any) -> bool:
+    return bool(_traces_of(own))
+
+
 def are_kept_by(own: Any) -> bool:
     return any(each.keeps_streams for each in _traces_of(own))
 
@@ -42,15 +46,21 @@ def read(own: Any) -> list[Record]:
             "batch": base64.b64encode(tf_functions.encode_spec(spec)).decode(),
             "counters": trace.split.counters.numpy().tolist() if trace.keeps_streams else [],
             "generators": tracer.drawn_from(trace.function),
+            "settings": tracer.settings_of(trace.function),
         }
 
     return list(map(record, _traces_of(own)))
 
 
-def load(own: Any, records: list[Record], splitter: Splitter) -> None:
+def load(
+    own: Any,
+    records: list[Record],
+    splitter: Splitter,
+    as_then: Callable[[Record], AbstractContextManager[None]],
+) -> None:
     for record in records:
         spec = tf_functions.decode_spec(base64.b64decode(record["batch"]))
-        with drawing_as_then(record):
+        with as_then(record):
             trace = splitter.trace(own, spec)
         note(own, trace)
         if (

@@ -1,4 +1,4 @@
-"""Has a step traced before it is taken, and notes what its trace has drawn from Python.
+"""Has a step traced before it is taken, and notes what its trace has taken from Python.
 
 It is the very trace that the step will use. One more would move Python's and NumPy's generators on,
 since a step may draw from them as it is traced: `keras.backend.random_normal` takes its seed so.
@@ -12,7 +12,7 @@ from typing import Any
 from qnd.adapter import keras_models, tf_functions
 from qnd.fit.resume import rng
 
-_DRAWN_FROM = "qnd_drawn_from"
+_DRAWN_FROM, _SETTINGS = "qnd_drawn_from", "qnd_settings"
 
 
 class _Reached(BaseException):
@@ -25,6 +25,9 @@ class Tracer:
         self._called: list[Any] | None = None
         # Within `noting_draws`: the generators before the block's first trace, once there is one.
         self._before: list[Any] | None = None
+        # Within `fit`: gives what its callbacks have changed, which a trace takes for constants.
+        self.read_settings: Callable[[], Any] = dict
+        self._settings: Any = None
 
     def patch(self) -> AbstractContextManager[Any]:
         return tf_functions.tracing(self._trace)
@@ -62,7 +65,9 @@ class Tracer:
     def _trace(self, trace: Callable[..., Any], *positional: Any, **named: Any) -> Any:
         if self._before is None or threading.current_thread() is not self._thread:
             return trace(*positional, **named)
-        before = self._before = self._before or rng.read_python()
+        if not self._before:
+            self._before, self._settings = rng.read_python(), self.read_settings()
+        before = self._before
         self._depth += 1
         try:
             function = trace(*positional, **named)
@@ -70,7 +75,13 @@ class Tracer:
             self._depth -= 1
         if rng.read_python() != before:
             vars(function)[_DRAWN_FROM] = before
+        vars(function)[_SETTINGS] = self._settings
         return function
+
+
+def settings_of(function: Any) -> Any:
+    """What `read_settings` gave before its trace."""
+    return vars(function).get(_SETTINGS)
 
 
 def drawn_from(function: Any) -> list[Any] | None:

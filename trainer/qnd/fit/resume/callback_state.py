@@ -1,9 +1,14 @@
 """Plain Python data, such as a callback's state, as JSON and arrays. Loading it runs no code."""
 
+import copy
+import dataclasses
+import functools
 import hashlib
 import random
 from collections import deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import keras
@@ -12,12 +17,17 @@ import tensorflow as tf
 
 from qnd.process import logs
 
+VARIABLES = (tf.Variable, keras.Variable)
+
 _PREFIX = "qnd/fit/"
-_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+_NONE: Mapping[int, str] = MappingProxyType({})
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A callback that picks one of these also turns its `min_delta` round, and must not do so twice.
 _COMPARISONS = {"less": keras.ops.less, "greater": keras.ops.greater}
 _HOLDERS = (keras.Layer, keras.Metric, keras.random.SeedGenerator, tf.random.Generator)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+_classes: dict[str, type] = {}
 
 
 class _Weights(list[Any]):
@@ -32,13 +42,23 @@ class NotSerializableError(Exception):
     pass
 
 
-def encode(value: Any, arrays: MutableMapping[str, Any]) -> Any:
-    """JSON that refers to what it adds to `arrays`. Equal values give equal JSON."""
+def encode(value: Any, arrays: MutableMapping[str, Any], names: Mapping[int, str] = _NONE) -> Any:
+    """JSON that refers to what it adds to `arrays`. Equal values give equal JSON.
+
+    An object with one of these `names`, by its id, is only referred to.
+    """
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    for name, comparison in _COMPARISONS.items():
+        if value is comparison:
+            return {"comparison": name}
+    if id(value) in names:
+        return {"object": names[id(value)], "class": name_of(type(value))}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OU":
         # A tensor would turn text into bytes.
         return {
             "objects": encode(np.ravel(value).tolist(), arrays),
-            "as": [value.dtype.str, value.shape],
+            "as": [value.dtype.str, list(value.shape)],
         }
     if isinstance(value, np.ndarray | np.generic | tf.Tensor | tf.Variable | keras.Variable):
         try:
@@ -48,50 +68,68 @@ def encode(value: Any, arrays: MutableMapping[str, Any]) -> Any:
         name = _PREFIX + hashlib.blake2b(content, digest_size=12).hexdigest()
         arrays[name] = content
         return {"array": name, "is_tensor": isinstance(value, tf.Tensor)}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    for name, comparison in _COMPARISONS.items():
-        if value is comparison:
-            return {"comparison": name}
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, dict):
-        return {"dict": [[encode(k, arrays), encode(v, arrays)] for k, v in value.items()]}
-    if isinstance(value, deque):
-        return {"deque": [encode(each, arrays) for each in value], "maxlen": value.maxlen}
-    if type(value) in _COLLECTIONS.values():
-        return {type(value).__name__: [encode(each, arrays) for each in value]}
+        pairs = list(value.items())
+        return {"dict": [[encode(each, arrays, names) for each in pair] for pair in pairs]}
+    for name, kind in (("deque", deque), *_COLLECTIONS.items()):
+        if isinstance(value, kind):
+            record: dict[str, Any] = {name: [encode(each, arrays, names) for each in list(value)]}
+            if hasattr(value, "_fields"):
+                record["class"] = name_of(type(value))
+            return record | {"maxlen": value.maxlen} if kind is deque else record
     raise NotSerializableError
 
 
-def encode_attribute(value: Any, arrays: MutableMapping[str, Any]) -> Any:
+def encode_attribute(
+    value: Any, arrays: MutableMapping[str, Any], names: Mapping[int, str] = _NONE
+) -> Any:
     """Also of a layer, a metric or a random generator, which only `assign` can put back."""
+    if id(value) in names:
+        return encode(value, arrays, names)
     if isinstance(value, _HOLDERS):
         return {"weights": [encode(each, arrays) for each in _variables_of(value)]}
-    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+    if is_a_generator(value):
         return {"drawn": encode(_state_of(value), arrays)}
-    return encode(value, arrays)
+    return encode(value, arrays, names)
 
 
-def decode(record: Any, arrays: Mapping[str, Any]) -> Any:
+def decode(
+    record: Any, arrays: Mapping[str, Any], find: Callable[[str, str], Any] | None = None
+) -> Any:
+    """`find` gives the object of a name and a class."""
     if not isinstance(record, dict):
         return record
+    inner = functools.partial(decode, arrays=arrays, find=find)
     if "array" in record:
         array = tf.make_ndarray(type(tf.make_tensor_proto(0)).FromString(arrays[record["array"]]))
         return tf.constant(array) if record["is_tensor"] else array[()]
+    if "object" in record and find:
+        return find(record["object"], record["class"])
     if "comparison" in record:
         return _COMPARISONS[record["comparison"]]
+    if "path" in record:
+        return Path(record["path"])
+    if "bytes" in record:
+        return bytes.fromhex(record["bytes"])
     if "weights" in record:
-        return _Weights(decode(each, arrays) for each in record["weights"])
+        return _Weights(map(inner, record["weights"]))
     if "drawn" in record:
-        return _Drawn([decode(record["drawn"], arrays)])
+        return _Drawn([inner(record["drawn"])])
     if "objects" in record:
-        items, (dtype, shape) = decode(record["objects"], arrays), record["as"]
+        items, (dtype, shape) = inner(record["objects"]), record["as"]
         return np.fromiter(items, dtype, len(items)).reshape(shape)[()]
     if "dict" in record:
-        return {decode(k, arrays): decode(v, arrays) for k, v in record["dict"]}
+        return {inner(k): inner(v) for k, v in record["dict"]}
     if "deque" in record:
-        return deque((decode(each, arrays) for each in record["deque"]), record["maxlen"])
+        return deque(map(inner, record["deque"]), record["maxlen"])
+    if "class" in record:
+        return tuple.__new__(class_named(record["class"]) or tuple, map(inner, record["tuple"]))
     ((kind, items),) = record.items()
-    return _COLLECTIONS[kind](decode(each, arrays) for each in items)
+    return _COLLECTIONS[kind](map(inner, items))
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
@@ -111,15 +149,52 @@ def assign(owner: Any, name: str, value: Any) -> None:
             old.bit_generator.state = value[0]
         else:
             (old.setstate if isinstance(old, random.Random) else old.set_state)(value[0])
-    elif isinstance(old, tf.Variable | keras.Variable):
+    elif isinstance(old, VARIABLES) and isinstance(value, np.ndarray | np.generic | bytes):
         old.assign(value)
-    elif isinstance(old, list) and isinstance(value, list):
+    elif (new := _merged(old, value)) is not old or value is None:
+        is_frozen = dataclasses.is_dataclass(type(owner))
+        (object.__setattr__ if is_frozen else setattr)(owner, name, new)
+
+
+def _merged(old: Any, value: Any) -> Any:
+    """`old` with these contents, if it is a dict or a list as they are."""
+    if old is value:
+        return old
+    if isinstance(old, list) and isinstance(value, list):
         old[:] = value
-    elif isinstance(old, dict) and isinstance(value, dict):
+        return old
+    if isinstance(old, dict) and isinstance(value, dict):
+        before = dict(old)
         old.clear()
-        old.update(value)
-    else:
-        setattr(owner, name, value)
+        for key, each in value.items():
+            inner = before.get(key, getattr(old, "default_factory", None) and old[key])
+            # It may be a Counter, or have defaults. A copy, since two keys may have shared it.
+            old[key] = _merged(copy.copy(inner), each) if isinstance(inner, dict) else each
+        return old
+    return value
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def class_named(name: str) -> type | None:
+    """Among those that exist, also within a function. It imports nothing."""
+    if found := _classes.get(name):
+        return found
+    pending: list[type] = [object]
+    seen = set[int]()
+    while pending:
+        if name_of(kind := pending.pop()) == name:
+            return _classes.setdefault(name, kind)
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            pending += type.__subclasses__(kind)
+    return None
+
+
+def is_a_generator(value: Any) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def needs_a_holder(value: Any) -> bool:

@@ -5,6 +5,7 @@ import io
 import logging
 import pickle
 import warnings
+from contextlib import suppress
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,14 @@ def of(value: Any, *, within: Any = None) -> object:
     except Exception:  # An object's own way of being pickled may raise anything.
         return object()
     return digest.digest()
+
+
+def held_by(value: Any) -> set[int]:
+    """The ids of the objects that it holds, as far as it can be read."""
+    pickler = _Pickler(SimpleNamespace(write=len), None)
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        pickler.dump(value)
+    return set(pickler.memo.copy())
 
 
 class _Pickler(pickle.Pickler):

@@ -53,8 +53,7 @@ class Fingerprint:
             with write_hooks.paused():
                 self._sources = data_digest.of([arguments[name] for name in _DATA])
         # Taken before any callback can change them, since a replay runs none.
-        self._layers = keras_models.layers_of(model)
-        self._settings = self._layers_settings()
+        self._settings = [_settings_of(each) for each in keras_models.layers_of(model)]
         # By the words that an error has for each.
         self._parts = {
             **{name: copy.copy(arguments[name]) for name in _ARGUMENTS},
@@ -62,14 +61,6 @@ class Fingerprint:
             "loss": [_settings_of(each) for each in keras.tree.flatten(model.loss)],
         }
         self._clues: dict[str, Any] = {}
-        self._built_settings = self._begun_settings = self._settings
-        self._is_traced_as_begun = True
-
-    def note_beginning(self) -> None:
-        self._begun_settings = self._layers_settings()
-
-    def note_first_step(self) -> None:
-        self._is_traced_as_begun = not self._differs_from(self._begun_settings)
 
     def begins_elsewhere(self, saved: Mapping[str, Any]) -> bool:
         """As a script does that resumes itself. `saved` is the record of this call's save."""
@@ -102,7 +93,6 @@ class Fingerprint:
         self._parts["data"] = [steps, _is_arrays(self._arguments["x"]) and first]
         # These may differ with no harm done: a fix further down, or random augmentation.
         self._clues = {SCRIPT: script, "the first batch": first}
-        self._built_settings = self._layers_settings()
         if not saved:
             return
         description = self._description()
@@ -116,13 +106,10 @@ class Fingerprint:
                 f"fit number {self._number} goes on from its save, despite a change in "
                 f"{' and '.join(changed)}. If that should train anew, give --fresh"
             )
-        self.warn_of_layers(saved)
-
-    def warn_of_layers(self, saved: Mapping[str, Any]) -> None:
-        if saved["has_altered_layers"]:
+        if saved.get("has_altered_layers"):  # Only earlier formats lack those.
             logs.warn_once(
                 f"a callback had changed a layer's settings, such as trainable, in fit number "
-                f"{self._number}. No save holds those, so they are again as the script made them"
+                f"{self._number}. Its save lacks those, so they are again as the script made them"
             )
 
     def record(self) -> dict[str, Any]:
@@ -135,27 +122,10 @@ class Fingerprint:
             "sources": self._sources,
             "steps": self._parts["data"][0],
             "epochs": self._arguments["epochs"],
-            "has_altered_layers": self._has_altered_layers(),
         }
-
-    @property
-    def has_altered_step(self) -> bool:
-        """Whether the step uses settings that a callback has given after `on_train_begin`."""
-        is_eager = self._model.run_eagerly
-        return not self._is_traced_as_begun or (is_eager and self._has_altered_layers())
-
-    def _has_altered_layers(self) -> bool:
-        # Building, which a task that is alone leaves to the first step, changes some too.
-        return self._differs_from(self._settings, self._built_settings)
-
-    def _differs_from(self, *settings: list[Any]) -> bool:
-        return portable(self._layers_settings(), self._root) not in portable(settings, self._root)
 
     def _description(self) -> dict[str, Any]:
         return self._parts | {"model": [self._settings, self._shapes()]}
-
-    def _layers_settings(self) -> list[Any]:
-        return [_settings_of(each) for each in self._layers]
 
     def _shapes(self) -> list[Any]:
         return [tuple(each.shape) for each in self._model.weights]

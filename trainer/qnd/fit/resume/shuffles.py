@@ -29,7 +29,7 @@ class Shuffles:
         self._saved: Sequence[int] = ()
         self._log: list[int] = []
         self._event: str | None = None
-        # Whether a replay could not leave the shuffles of fit's input as a callback has.
+        # Whether a replay could not leave the shuffles as a callback has.
         self.is_lost = False
 
     def patches(self) -> list[Any]:
@@ -88,16 +88,17 @@ class Shuffles:
     def _iterate(self, dataset: Any) -> None:
         if self._inputs is None:
             return
-        is_an_input = bool(self._inputs.intersection(self._behind(dataset)))
+        behind = self._behind(dataset)
         if not self._event:
-            if is_an_input:
+            if self._inputs.intersection(behind):
                 self.catch_up()
                 self._log.append(_OWN)
             return
         started = _started_once(dataset) if tf.executing_eagerly() else None
         # A restart tells the callbacks of an epoch's start a second time.
-        self.is_lost |= is_an_input and (started is None or self._event == "on_epoch_begin")
-        self._log += self._numbers_of(started or ())
+        moved = behind if started is None else self._numbers_of(started)
+        self.is_lost |= bool(moved) and (started is None or self._event == "on_epoch_begin")
+        self._log += moved if started else ()
 
 
 def _started_once(dataset: Any) -> list[Any] | None:

@@ -13,15 +13,15 @@ _NOT_OWN = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.se
 
 
 def own_modules() -> list[ModuleType]:
+    return [each for name, each in list(sys.modules.items()) if _file_of(each) and is_own(name)]
+
+
+def is_own(name: str) -> bool:
     """The main module, its package even if that is installed, and whatever is not installed."""
-    main = sys.modules["__main__"]
-    package = (main.__package__ or "").partition(".")[0]
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if (file := _file_of(module))
-        and (module is main or name.partition(".")[0] == package or not _is_library(file))
-    ]
+    main, module = sys.modules["__main__"], sys.modules.get(name)
+    if module is main or name.partition(".")[0] == (main.__package__ or "-").partition(".")[0]:
+        return True
+    return bool((file := _file_of(module)) and not _is_library(file))
 
 
 def calls(module: ModuleType, *names: str) -> Iterator[tuple[str, ast.Call]]:
