@@ -1,9 +1,9 @@
 """Two calls of `fit` with callbacks that gather state. STOP=EVENT:N sends it a signal there."""
 
 import argparse
-import itertools
 import json
 import os
+import queue
 import signal
 from pathlib import Path
 
@@ -17,13 +17,16 @@ parser.add_argument("--units", type=int, default=4)
 parser.add_argument("--input", default="dataset")
 args = parser.parse_args()
 EVENT, _, NUMBER = os.environ.get("STOP", "").partition(":")
-events = itertools.count(1)
+# Each process counts anew, since a restart leaves the objects of libraries alone.
+events = queue.SimpleQueue()
 
 
 class Saboteur(keras.callbacks.Callback):
     def strike(self, event):
         is_victim = os.environ.get("QND_IS_LEADER") == os.environ.get("VICTIM_LEADS", "1")
-        if event == EVENT and next(events) == int(NUMBER) and is_victim:
+        if event == EVENT:
+            events.put(event)
+        if event == EVENT and events.qsize() == int(NUMBER) and is_victim:
             os.kill(os.getpid(), getattr(signal, os.environ.get("SIGNAL", "SIGTERM")))
 
     def on_train_batch_end(self, batch, logs):

@@ -40,7 +40,7 @@ STARTS_AGAIN = {
     "callback_that_reads_as_an_epoch_begins": "a callback reads a shuffled dataset",
     "callback_with_a_generator": "a callback has changed numbers, which no save",
     "callback_with_an_iterator": "a callback has changed numbers, which no save",
-    "callback_with_a_datasets_iterator": "a callback has changed numbers, which no save",
+    "callback_with_an_endless_shuffles_iterator": "a callback has changed numbers, which no save",
     "callback_that_makes_an_activation": "a callback has changed activation, which no save",
     "callback_that_changes_an_own_functions_model": "a callback has changed the settings",
 }
@@ -239,8 +239,16 @@ def callback_with_an_iterator():
 
 
 @kind
-def callback_with_a_datasets_iterator():
-    return reading(tf.data.Dataset.range(9).as_numpy_iterator())
+def callback_with_an_endless_shuffles_iterator():
+    return reading(tf.data.Dataset.range(3).shuffle(3).repeat().as_numpy_iterator())
+
+
+@kind
+def callback_with_iterators_that_can_be_read_on():
+    shuffled = tf.data.Dataset.range(9).shuffle(9)
+    held = [itertools.count(1, 0.5), iter([3, 1, 4, 1, 5]), iter(shuffled)]
+    held += [tf.data.Dataset.range(3).repeat().as_numpy_iterator()]
+    return nudged_by(lambda: sum(float(next(each)) for each in held), "on_epoch_begin")
 
 
 @kind

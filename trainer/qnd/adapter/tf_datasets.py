@@ -12,7 +12,7 @@ from qnd.adapter.patching import Patch, intercepted, together
 
 _needed = needed_to("look into a tf.data.Dataset")
 _WRITES = ("Assign", "ResourceScatter", "RngReadAndSkip", "LookupTableInsert")
-_READS = "qnd_reads"
+_READS, _DATASET = "qnd_reads", "qnd_dataset"
 _PLAIN_SOURCES = ("_TensorSliceDataset", "_TensorDataset", "_RangeDataset", "CsvDatasetV2")
 
 
@@ -208,22 +208,40 @@ def before_iterating(prepare: Callable[[Any], None]) -> Patch:
 
 @_needed
 def counting_reads() -> Patch:
-    """For `reads_of`."""
+    """For `reads_of` and `read_eagerly_by`."""
     from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+
+    def create(original: Callable[..., Any], iterator: Any, dataset: Any) -> Any:
+        vars(iterator)[_DATASET] = dataset
+        return original(iterator, dataset)
 
     def read(original: Callable[..., Any], iterator: Any) -> Any:
         vars(iterator)[_READS] = vars(iterator).get(_READS, 0) + 1
+        if not tf.executing_eagerly():
+            vars(iterator)[_DATASET] = None
         return original(iterator)
 
-    names = ("_next_internal", "get_next_as_optional")
-    return together(intercepted(OwnedIterator, name, read) for name in names)
+    reads = [
+        intercepted(OwnedIterator, x, read) for x in ("_next_internal", "get_next_as_optional")
+    ]
+    return together([intercepted(OwnedIterator, "_create_iterator", create), *reads])
+
+
+def reads_of(iterator: Any) -> int | None:
+    """How often it has been asked for an element. None if it is no dataset's iterator."""
+    notes = _notes_on(iterator)
+    return None if notes is None else notes.get(_READS, 0)
+
+
+def read_eagerly_by(iterator: Any) -> Any:
+    """Its dataset, unless a graph reads it, which `reads_of` cannot count."""
+    return (_notes_on(iterator) or {}).get(_DATASET)
 
 
 @_needed
-def reads_of(iterator: Any) -> int | None:
-    """How often it has been asked for an element. None if it is no dataset's iterator."""
+def _notes_on(iterator: Any) -> dict[str, Any] | None:
     own = iterator._iterator if isinstance(iterator, tf.data.NumpyIterator) else iterator
-    return vars(own).get(_READS, 0) if isinstance(own, tf.data.Iterator) else None
+    return vars(own) if isinstance(own, tf.data.Iterator) else None
 
 
 def iterator_over(batches: Callable[[], Iterator[Any]], spec: Any) -> Any:

@@ -19,15 +19,15 @@ from qnd.fit.feeder import Feeder
 from qnd.fit.fit_state import FitState
 from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.model_sync import ModelSync
-from qnd.fit.partial_batches import partial_arrays, partial_dataset, whole_of
-from qnd.fit.reader import LazyDataset, Reader, usable
-from qnd.fit.resume import read_ahead, rng
+from qnd.fit.partial_batches import whole_of
+from qnd.fit.reader import Reader, usable
+from qnd.fit.resume import rng
 from qnd.fit.resume.replay import Stage
 from qnd.fit.settings import STALL_SECS
+from qnd.fit.shared_datasets import SharedDatasets
 from qnd.fit.step_runner import StepRunner
 from qnd.fit.trackers.batch_events import BatchEvent
 from qnd.fit.worker_group import SyncPoint
-from qnd.inputs.tuning import tuned
 from qnd.process import logs, signals, watchdog
 
 _TRAINING = "training"
@@ -54,9 +54,6 @@ class FitCall:
         self._examples = self._steps = 0
         self._is_interrupted = self._is_validating = self._has_saved_the_end = False
         self._own_test: Any = None
-        # By the dataset that Keras has made of arrays, what it reads in its place.
-        self._arrays: dict[Any, Any] = {}
-        self._for_replay = functools.lru_cache(2)(read_ahead.with_fixed_buffers)
         self._has_drawn_with_a_seed = self._has_another_step = self._is_traced = False
 
     def run(self, fit: Callable[..., Any]) -> Any:
@@ -73,6 +70,10 @@ class FitCall:
             self._context.catch_up(data)
         self._training = self._feeder(given[0], is_training=True)
         self._testing = self._feeder(given[1], is_training=False)
+        self._datasets = [
+            SharedDatasets(self._context, each, self._arguments, is_training=each is self._training)
+            for each in (self._training, self._testing)
+        ]
         self._drawn_before, self._draws_before = rng.read(), self._context.splitter.loose_draws
         relay = CallbackProxy(self._callbacks, self)
         self._take_over()
@@ -110,40 +111,8 @@ class FitCall:
     def _note_draw_with_a_seed(self) -> None:
         self._has_drawn_with_a_seed = True
 
-    def _dataset_for(
-        self, dataset: Any, is_of_arrays: bool, py_batches: keras_data.PyDatasetSource | None
-    ) -> Any:
-        feeder = self._testing if self._is_validating else self._training
-        is_shared = self._group.is_shared and feeder.runner.is_traced_by_keras
-        is_shared &= not self._context.shuffles.is_in_callback
-        if is_of_arrays:
-            return self._arrays_for(dataset, feeder, is_shared=is_shared)
-        # Its iterator is dropped part way, and a later call goes on from how far it had read.
-        steps = self._arguments["validation_steps" if self._is_validating else "steps_per_epoch"]
-        if steps and not self.is_live:
-            dataset = self._for_replay(dataset)
-        if not is_shared or feeder.reader.is_own_share:
-            return dataset
-        if py_batches and self.is_live:
-            return feeder.in_turns(py_batches, dataset)
-        # Python may draw from a generator that the script uses too, so its pace must not change.
-        if feeder.reader.runs_python:
-            return dataset
-        return partial_dataset(dataset, self._context.workspace.root) or dataset
-
-    def _arrays_for(self, dataset: Any, feeder: Feeder, *, is_shared: bool) -> Any:
-        # With the autotuner, an epoch can end with a wait of seconds.
-        if not self.is_live:
-            return LazyDataset(tuned(dataset))
-        if not is_shared:
-            return tuned(dataset)
-        if dataset not in self._arrays:
-            given = self._arguments
-            rows = (feeder is self._testing and given["validation_batch_size"]) or given[
-                "batch_size"
-            ]
-            self._arrays[dataset] = partial_arrays(tuned(dataset), rows or 32) or tuned(dataset)
-        return self._arrays[dataset]
+    def _dataset_for(self, *made: Any) -> Any:
+        return self._datasets[self._is_validating].in_place_of(*made, is_live=self.is_live)
 
     def _take_over(self) -> bool:
         """Whether the model had a new function."""

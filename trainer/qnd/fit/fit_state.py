@@ -22,7 +22,7 @@ from qnd.fit.resume import callback_state, fingerprint, read_ahead, rng
 from qnd.fit.resume.fingerprint import Fingerprint
 from qnd.fit.resume.replay import Pass, Replay, Stage
 from qnd.fit.resume.run_record import RECORD
-from qnd.fit.resume.script_state import root_of
+from qnd.fit.resume.script_state import root_of, without_iterators
 from qnd.fit.resume.timestamps import Timestamps
 from qnd.fit.trackers.batch_events import BatchEvents
 from qnd.fit.workdir.blobs import Blobs
@@ -283,7 +283,7 @@ class FitState:
         if is_in_an_epoch:
             # A callback may make at an epoch's start what it needs later and no save can hold.
             drawn, input_state = rng.read(), reader.state.read()
-            self._callbacks.load(callbacks, values)
+            self._callbacks.load(without_iterators(callbacks), values)
             with self._callbacks.script.keeping_all_but(callbacks):
                 self._callbacks.all.on_epoch_begin(position.epoch)
             rng.load(drawn)

@@ -37,12 +37,12 @@ def of(value: Any, *, within: Any = None) -> object:
     return digest.digest()
 
 
-def held_by(value: Any) -> set[int]:
-    """The ids of the objects that it holds, as far as it can be read."""
+def held_by(value: Any) -> dict[int, Any]:
+    """By their ids, the objects that it holds, as far as it can be read."""
     pickler = _Pickler(SimpleNamespace(write=len), None)
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         pickler.dump(value)
-    return set(pickler.memo.copy())
+    return pickler.memo.copy()
 
 
 class _Pickler(pickle.Pickler):

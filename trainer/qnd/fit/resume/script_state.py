@@ -7,31 +7,29 @@ made again if a restart does not find it there.
 """
 
 import base64
-import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
-from types import FunctionType, GeneratorType, MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from qnd.adapter import keras_models, tf_datasets
-from qnd.fit.resume import callback_state, digests, object_graph
+from qnd.adapter import keras_models
+from qnd.fit.resume import callback_state, iterators, object_graph
+from qnd.fit.resume.unsaveable import Unsaveable
 from qnd.keras_model import metrics
 
 Record = dict[str, dict[str, Any]]
 
 MODEL = "model"
 _LATER = " (later)"
-# In place of an attribute, for a variable's value and a random generator's state.
-_CONTENTS = "(contents)"
+# In place of attributes: a variable's value or a random generator's state, and an iterator's.
+_CONTENTS, _PLACE = "(contents)", "(place)"
 # Of a value that is kept for each trace.
 _LARGEST_TRACED = 64 << 10
-# Their objects are data. Another library's are mostly outputs, or change as they cache.
-_DATA_PACKAGES = ("pandas", "scipy", "sklearn")
 
 
 class _MissingError(Exception):
@@ -54,7 +52,7 @@ class ScriptState:
         self._names: dict[int, str] = {}
         # By id, how long each piece of data was. It is state after all if that changes.
         self._lengths: dict[int, int | None] = {}
-        self._watched: dict[int, tuple[Any, Any]] = {}
+        self._unsaveable = Unsaveable(inputs)
         self._of_the_input: Record = {}
         self._hidden: str | None = None
         self._adopt(self._walk(finds_data=True))
@@ -64,7 +62,7 @@ class ScriptState:
 
     def note_beginning(self) -> None:
         """After `on_train_begin`, which a finished call does not repeat."""
-        self._watch(self._walk())
+        self._unsaveable.note(self._walk().values(), self._lengths)
         self._begun = self._look({})
         for key, own in _changes(self._begun, self._given).items():
             for name in own:
@@ -123,7 +121,7 @@ class ScriptState:
         """For a block that repeats an event. What is not in the save had gone back to its start."""
         before = self._look(arrays := dict[str, Any]())
         yield
-        changed = _changes(before, self._look({}))
+        changed = _changes(before, self._look({})) if MODEL in saved else {}  # Not in old formats.
         self.load(_only(changed, lambda key, name: name not in saved.get(key, ())), arrays)
 
     def for_a_trace(self) -> dict[str, Any]:
@@ -133,7 +131,7 @@ class ScriptState:
         def is_kept(key: str, name: str) -> bool:
             text = json.dumps(changed[key][name])
             size = len(text) + sum(len(x) for each, x in arrays.items() if each in text)
-            return name != _CONTENTS and size <= _LARGEST_TRACED
+            return name not in (_CONTENTS, _PLACE) and size <= _LARGEST_TRACED
 
         text = str(kept := _only(changed, is_kept))
         texts = {k: base64.b64encode(x).decode() for k, x in arrays.items() if k in text}
@@ -157,40 +155,18 @@ class ScriptState:
 
     def hidden(self) -> str | None:
         """Why no save could bring it back, if so."""
-        self._hidden = self._hidden or self._find_hidden()
+        if not self._hidden and (key := self._unsaveable.first_changed(self._objects())):
+            self._hidden = f"a callback has changed {_in_words(key)}, which no save can hold"
         return self._hidden
 
-    def _find_hidden(self) -> str | None:
-        found = self._walk()
-        layers = (each for each in found.values() if isinstance(each, keras.Layer))
-        settings = (x for each in layers for x in object_graph.attributes_of(each).values())
-        functions = set(map(id, filter(_is_code, settings)))
-        of_the_input = functools.cache(lambda: digests.held_by(self._input_parts()))
-        for key, thing in (self._known | found).items():
-            if id(thing) in self._watched:
-                is_lost = self._watched[id(thing)][1] != _position_of(thing)
-            else:
-                is_lost = id(thing) not in self._names and (
-                    _is_watched(thing) or id(thing) in functions
-                )
-            if is_lost and id(thing) not in of_the_input():
-                return f"a callback has changed {_in_words(key)}, which no save can hold"
-        return None
-
-    def _input_parts(self) -> list[Any]:
-        datasets = (each for each in self._inputs if isinstance(each, tf.data.Dataset))
-        return [*self._inputs, *map(tf_datasets.python_functions_in, datasets)]
+    def _objects(self) -> dict[str, Any]:
+        # Those that are no longer within reach may still be named by the script.
+        return {k: x for k, x in self._known.items() if id(x) not in self._lengths} | self._walk()
 
     def _adopt(self, objects: Mapping[str, Any]) -> None:
         self._known |= objects
         self._names |= {id(thing): key for key, thing in objects.items()}
-        self._watch(objects)
-
-    def _watch(self, objects: Mapping[str, Any]) -> None:
-        for thing in objects.values():
-            is_data = id(thing) in self._lengths and isinstance(thing, np.ndarray)
-            if is_data or callable(thing) or _is_watched(thing):
-                self._watched[id(thing)] = thing, _position_of(thing)
+        self._unsaveable.note(objects.values(), self._lengths)
 
     def _walk(self, *, finds_data: bool = False) -> dict[str, Any]:
         closed = self._reporters | {id(x) for x in self._inputs if _is_a_reader(x)}
@@ -213,9 +189,7 @@ class ScriptState:
         return object_graph.walk(roots.items(), name, is_left_whole)
 
     def _look(self, arrays: MutableMapping[str, Any]) -> Record:
-        # Those that are no longer within reach may still be named by the script.
-        objects = {k: x for k, x in self._known.items() if id(x) not in self._lengths}
-        objects |= self._walk()
+        objects = self._objects()
         names = {id(thing): key for key, thing in objects.items()}
         saved_elsewhere = {*map(id, self._inputs), *map(id, _variables_of(self._model))}
         encoded: dict[int, tuple[Any, Any]] = {}
@@ -233,7 +207,14 @@ class ScriptState:
             if object_graph.holds_numbers(thing) and id(thing) not in saved_elsewhere:
                 with suppress(callback_state.NotSerializableError):
                     own[_CONTENTS] = callback_state.encode_attribute(thing, arrays)
+            elif (place := iterators.place_of(thing)) is not None:
+                own[_PLACE] = place
         return record
+
+
+def without_iterators(record: Record) -> Record:
+    """For a load that an event follows, since they could not go back from there."""
+    return _only(record, lambda _, name: name != _PLACE)
 
 
 def root_of(key: str) -> str:
@@ -262,6 +243,8 @@ def _only(record: Record, is_wanted: Callable[[str, str], bool]) -> Record:
 def _put(thing: Any, name: str, value: Any) -> None:
     if name == _CONTENTS:
         callback_state.assign(SimpleNamespace(contents=thing), "contents", value)
+    elif name == _PLACE:
+        iterators.read_on(thing, value)
     elif name not in object_graph.GIVEN or not isinstance(thing, keras.callbacks.Callback):
         callback_state.assign(object_graph.namespace_of(thing), name, value)
 
@@ -289,42 +272,6 @@ def _variables_of(model: Any) -> Iterable[Any]:
 
 def _is_a_reader(thing: Any) -> bool:
     return isinstance(thing, keras.utils.PyDataset) or hasattr(type(thing), "__next__")
-
-
-def _is_code(thing: Any) -> bool:
-    is_saved = isinstance(thing, keras.Layer | keras.Metric) or object_graph.can_be_made(
-        type(thing)
-    )
-    return callable(thing) and not is_saved
-
-
-def _is_watched(thing: Any) -> bool:
-    """Whether it is a state that cannot be saved."""
-    if isinstance(thing, FunctionType):
-        return object_graph.is_own(thing)
-    if isinstance(thing, MethodType | functools.partial):
-        return True
-    package = str(type(thing).__module__).partition(".")[0]
-    return package in _DATA_PACKAGES or object_graph.has_a_position(thing)
-
-
-def _position_of(thing: Any) -> Any:
-    if isinstance(thing, GeneratorType):
-        frame = thing.gi_frame
-        return frame and (frame.f_lasti, [_Same(each) for each in frame.f_locals.values()])
-    if (reads := tf_datasets.reads_of(thing)) is not None:
-        return reads
-    return None if callable(thing) else digests.of(thing)
-
-
-class _Same:
-    """Equal only for the very same object, which it keeps alive."""
-
-    def __init__(self, thing: Any) -> None:
-        self._thing = thing
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._thing is self._thing
 
 
 def _length_of(thing: Any) -> int | None:

@@ -94,13 +94,13 @@ class Shuffles:
                 self.catch_up()
                 self._log.append(_OWN)
             return
-        started = _started_once(dataset) if tf.executing_eagerly() else None
+        started = started_once(dataset) if tf.executing_eagerly() else None
         # A restart tells the callbacks of an epoch's start a second time.
         moved = behind if started is None else self._numbers_of(started)
         self.is_lost |= bool(moved) and (started is None or self._event == "on_epoch_begin")
         self._log += moved if started else ()
 
 
-def _started_once(dataset: Any) -> list[Any] | None:
+def started_once(dataset: Any) -> list[Any] | None:
     """The shuffles that a new iterator moves on. None if that depends on how far it is read."""
     return tf_datasets.shuffles_moved(dataset, ("Shuffle", *RESTARTING))
