@@ -153,6 +153,19 @@ def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sam
         assert (now[:2], len(now)) == (before, 4)
 
 
+def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(tmp_path, monkeypatch):
+    output = shutil.copytree(HERE / "objects-format-4", tmp_path / "output")
+
+    with Tasks(tmp_path) as tasks:
+        job = start_fit(tasks, HERE / "objects_script.py", output=output)
+        monkeypatch.chdir(tmp_path)
+        expected = runpy.run_path(str(HERE / "objects_script.py"))["found"]
+        master = succeed(job)
+
+    assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
+    assert json.loads((output / "files/found.json").read_text()) == pytest.approx(expected, 1e-5)
+
+
 def test_stored_predictions_are_finished_and_their_origin_is_kept(tmp_path):
     folder = shutil.copytree(HERE / "batch-format-1", tmp_path / "batch")
     out = folder / "predictions"

@@ -6,6 +6,8 @@ So one job leaves a save of each, and one more goes on from all of them.
 import argparse
 import collections
 import dataclasses
+import datetime
+import fractions
 import itertools
 import json
 import os
@@ -38,11 +40,14 @@ STARTS_AGAIN = {
     "callback_that_reads_two_shuffles": "a callback reads a shuffled dataset",
     "callback_that_reads_an_endless_dataset": "a callback reads a shuffled dataset",
     "callback_that_reads_as_an_epoch_begins": "a callback reads a shuffled dataset",
-    "callback_with_a_generator": "a callback has changed numbers, which no save",
-    "callback_with_an_iterator": "a callback has changed numbers, which no save",
-    "callback_with_an_endless_shuffles_iterator": "a callback has changed numbers, which no save",
-    "callback_that_makes_an_activation": "a callback has changed activation, which no save",
     "callback_that_changes_an_own_functions_model": "a callback has changed the settings",
+} | {
+    f"callback_{name}": "no save can hold what a callback has done to"
+    for name in (
+        *("with_a_generator", "with_an_iterator", "with_an_endless_shuffles_iterator"),
+        *("that_makes_an_activation", "that_gathers_objects_of_a_library"),
+        *("that_changes_a_frame", "that_builds_a_layer"),
+    )
 }
 # Those whose input is read again from its start.
 READ_AGAIN = {
@@ -315,6 +320,93 @@ def callback_with_objects_of_the_script():
     totals = [each.total for each in (first, *meters)]
     others = [Config.level, options.rate, CALLS, meters.index(first)]
     return [*found, counts, totals, others, [x.loss for x in seen], [x + 0 for x in gather.sums]]
+
+
+@kind
+def callback_with_values_under_two_names():
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    @dataclasses.dataclass(frozen=True)
+    class Row:
+        loss: float
+
+    inner, scales, losses, log = Options(rate=1.0), np.ones(2), [], []
+    outer = Options(inner=inner, scales=scales, losses=losses)
+
+    def note(epoch, logs):
+        outer.inner["rate"] *= 0.9
+        outer.scales[epoch % 2] += 1
+        outer.losses.append(np.float32(logs["loss"]))
+        log.append({"at": datetime.datetime.now(), "row": Row(logs["loss"])})
+        outer.setdefault("counts", collections.defaultdict(int))[epoch] += 1
+
+    found = fit(dense(), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=note)])
+    logged = [each["row"].loss for each in log if each["at"].year]
+    return [*found, [inner.rate, len(outer.counts)], scales, losses, logged]
+
+
+@kind
+def callback_that_changes_a_little_of_large_values():
+    averages, bank = [np.zeros(1 << 18), np.zeros(1)], np.zeros(1 << 18)
+    unchanged = [Meter(each) for each in range(2000)]
+
+    def note(epoch, logs):
+        averages[1] = averages[1] / 2 + logs["loss"]
+        bank[epoch * 1001] = unchanged[epoch].total + logs["loss"]
+
+    found = fit(dense(), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=note)])
+    return [*found, averages[1], bank[:4004:1001]]
+
+
+@kind
+def callback_that_makes_a_regularizer():
+    model = dense(run_eagerly=True)
+
+    def change(epoch):
+        if not epoch:
+            model.layers[0].kernel.regularizer = keras.regularizers.L2(0.5)
+
+    return fit(model, callbacks=[at_each("on_epoch_end", change)])
+
+
+@kind
+def callback_with_a_checkpoint_manager():
+    model = dense()
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(step=tf.Variable(0)), "managed", 2)
+
+    def save(_):
+        manager.checkpoint.step.assign_add(2)
+        manager.save()
+
+    found = fit(model, callbacks=[at_each("on_epoch_end", save)])
+    kept = sorted(int(each.stem[-1]) for each in Path("managed").glob("*.index"))
+    return [*found, kept, [manager.checkpoint.step.numpy()]]
+
+
+@kind
+def callback_that_gathers_objects_of_a_library():
+    halves = []
+    gather = at_each("on_epoch_end", lambda epoch: halves.append(fractions.Fraction(epoch, 2)))
+    return [*fit(dense(), callbacks=[gather]), list(map(float, halves))]
+
+
+@kind
+def callback_that_changes_a_frame():
+    import pandas as pd
+
+    frame = pd.DataFrame({"seen": np.zeros(4)})
+
+    def note(epoch):
+        frame.loc[epoch, "seen"] = 1
+
+    return [*fit(dense(), callbacks=[at_each("on_epoch_end", note)]), frame["seen"]]
+
+
+@kind
+def callback_that_builds_a_layer():
+    probe = layers.Dense(1)
+    return nudged_by(lambda: probe(X)[0, 0])
 
 
 @kind

@@ -10,7 +10,8 @@ import keras
 
 from qnd.fit import checksums
 from qnd.fit.closures import ClosureVariables
-from qnd.fit.resume.script_state import Record, ScriptState
+from qnd.fit.resume.object_records import Record
+from qnd.fit.resume.script_state import ScriptState
 from qnd.fit.trackers import leader_only
 from qnd.fit.trackers.batch_events import BatchEvent
 from qnd.fit.workdir.overlay import is_within

@@ -267,7 +267,8 @@ class FitState:
         stage = self.replay.replaying
         if reader.runs_python:
             read_ahead.wait()
-        self._callbacks.script.note_replay()
+        if self._is_reading:
+            self._callbacks.script.note_replay()
         is_from_a_peer = "reports" in record
         own = json.loads(self.saved[RECORD]) if is_from_a_peer and self.saved else {}
         if is_from_a_peer:

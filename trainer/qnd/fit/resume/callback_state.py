@@ -1,12 +1,10 @@
 """Plain Python data, such as a callback's state, as JSON and arrays. Loading it runs no code."""
 
-import copy
-import dataclasses
 import functools
-import hashlib
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, MutableMapping
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -14,16 +12,36 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from fastcrc import crc64
 
 from qnd.process import logs
 
 VARIABLES = (tf.Variable, keras.Variable)
 
+# None where only the JSON is wanted.
+_Arrays = MutableMapping[str, Any] | None
+
 _PREFIX = "qnd/fit/"
 _NONE: Mapping[int, str] = MappingProxyType({})
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A callback that picks one of these also turns its `min_delta` round, and must not do so twice.
-_COMPARISONS = {"less": keras.ops.less, "greater": keras.ops.greater}
+_BY_NAME: dict[str, Any] = {"less": keras.ops.less, "greater": keras.ops.greater}
+# The others make a `defaultdict`'s defaults.
+_BY_NAME |= {each.__name__: each for each in (int, float, str, list, dict, set, Counter, deque)}
+_NAMES = {id(value): name for name, value in _BY_NAME.items()}
+# The class, and to its text and back.
+_TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "path": (type(Path()), str, Path),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "time": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "microseconds": (
+        timedelta,
+        lambda span: str(span // timedelta.resolution),
+        lambda text: int(text) * timedelta.resolution,
+    ),
+}
+_CONSTANTS = frozenset(kind for kind, _, _ in _TEXTS.values())
 _HOLDERS = (keras.Layer, keras.Metric, keras.random.SeedGenerator, tf.random.Generator)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -42,51 +60,67 @@ class NotSerializableError(Exception):
     pass
 
 
-def encode(value: Any, arrays: MutableMapping[str, Any], names: Mapping[int, str] = _NONE) -> Any:
+def encode(value: Any, arrays: _Arrays, names: Mapping[int, str] = _NONE) -> Any:
     """JSON that refers to what it adds to `arrays`. Equal values give equal JSON.
 
     An object with one of these `names`, by its id, is only referred to.
     """
     if value is None or type(value) in (bool, int, float, str):
         return value
-    for name, comparison in _COMPARISONS.items():
-        if value is comparison:
-            return {"comparison": name}
+    if id(value) in _NAMES:
+        return {"named": _NAMES[id(value)]}
     if id(value) in names:
         return {"object": names[id(value)], "class": name_of(type(value))}
+    if isinstance(value, np.generic) and value.dtype.char in "?bBhHiIlLqQefd":
+        return {"number": value.item(), "as": value.dtype.str}
+    for name, (kind, to_text, _) in _TEXTS.items():
+        if type(value) is kind:
+            return {name: to_text(value)}
+    return encode_contents(value, arrays, names)
+
+
+def encode_contents(value: Any, arrays: _Arrays, names: Mapping[int, str]) -> Any:
+    """Of an array, a variable or a collection."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OU":
         # A tensor would turn text into bytes.
         return {
             "objects": encode(np.ravel(value).tolist(), arrays),
             "as": [value.dtype.str, list(value.shape)],
         }
-    if isinstance(value, np.ndarray | np.generic | tf.Tensor | tf.Variable | keras.Variable):
+    if isinstance(value, (np.ndarray, np.generic, tf.Tensor, *VARIABLES)):
         try:
-            content = tf.make_tensor_proto(np.asarray(value)).SerializeToString()
-        except (TypeError, ValueError, NotImplementedError):
+            return _encode_array(np.asarray(value), arrays) | {
+                "is_tensor": isinstance(value, tf.Tensor)
+            }
+        except (TypeError, ValueError, NotImplementedError, tf.errors.OpError):
             raise NotSerializableError from None
-        name = _PREFIX + hashlib.blake2b(content, digest_size=12).hexdigest()
-        arrays[name] = content
-        return {"array": name, "is_tensor": isinstance(value, tf.Tensor)}
-    if isinstance(value, Path):
-        return {"path": str(value)}
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
     if isinstance(value, dict):
         pairs = list(value.items())
         return {"dict": [[encode(each, arrays, names) for each in pair] for pair in pairs]}
     for name, kind in (("deque", deque), *_COLLECTIONS.items()):
         if isinstance(value, kind):
             record: dict[str, Any] = {name: [encode(each, arrays, names) for each in list(value)]}
-            if hasattr(value, "_fields"):
+            if hasattr(type(value), "_fields"):
                 record["class"] = name_of(type(value))
             return record | {"maxlen": value.maxlen} if kind is deque else record
     raise NotSerializableError
 
 
-def encode_attribute(
-    value: Any, arrays: MutableMapping[str, Any], names: Mapping[int, str] = _NONE
-) -> Any:
+def _encode_array(array: Any, arrays: _Arrays) -> dict[str, Any]:
+    is_text = tf.as_dtype(array.dtype) == tf.string
+    checksum = crc64.xz(repr(array.tolist()).encode()) if is_text else checksum_of(array)
+    name = f"{_PREFIX}{checksum:016x}"
+    if arrays is not None and name not in arrays:
+        arrays[name] = tf.make_tensor_proto(array).SerializeToString()
+    return {"array": name, "size": array.nbytes}
+
+
+def checksum_of(array: Any) -> int:
+    checksum = crc64.xz(repr((array.dtype, array.shape)).encode())
+    return crc64.xz(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+
+
+def encode_attribute(value: Any, arrays: _Arrays, names: Mapping[int, str] = _NONE) -> Any:
     """Also of a layer, a metric or a random generator, which only `assign` can put back."""
     if id(value) in names:
         return encode(value, arrays, names)
@@ -109,12 +143,12 @@ def decode(
         return tf.constant(array) if record["is_tensor"] else array[()]
     if "object" in record and find:
         return find(record["object"], record["class"])
-    if "comparison" in record:
-        return _COMPARISONS[record["comparison"]]
-    if "path" in record:
-        return Path(record["path"])
-    if "bytes" in record:
-        return bytes.fromhex(record["bytes"])
+    if named := record.get("named") or record.get("comparison"):  # Older formats have the last.
+        return _BY_NAME[named]
+    if "number" in record:
+        return np.dtype(record["as"]).type(record["number"])
+    if name := next(iter(record.keys() & _TEXTS.keys()), None):
+        return _TEXTS[name][2](record[name])
     if "weights" in record:
         return _Weights(map(inner, record["weights"]))
     if "drawn" in record:
@@ -149,29 +183,33 @@ def assign(owner: Any, name: str, value: Any) -> None:
             old.bit_generator.state = value[0]
         else:
             (old.setstate if isinstance(old, random.Random) else old.set_state)(value[0])
-    elif isinstance(old, VARIABLES) and isinstance(value, np.ndarray | np.generic | bytes):
+    elif isinstance(old, VARIABLES):
         old.assign(value)
-    elif (new := _merged(old, value)) is not old or value is None:
-        is_frozen = dataclasses.is_dataclass(type(owner))
-        (object.__setattr__ if is_frozen else setattr)(owner, name, new)
+    elif any(isinstance(old, kind) and isinstance(value, kind) for kind in (list, dict)):
+        refill(old, value)
+    else:
+        setattr(owner, name, value)
 
 
-def _merged(old: Any, value: Any) -> Any:
-    """`old` with these contents, if it is a dict or a list as they are."""
-    if old is value:
-        return old
-    if isinstance(old, list) and isinstance(value, list):
+def refill(old: Any, value: Any) -> None:
+    """An array or a collection."""
+    if isinstance(old, np.ndarray):
+        if old.flags.writeable and old.shape == np.shape(value):
+            old[...] = value
+    elif isinstance(old, list):
         old[:] = value
-        return old
-    if isinstance(old, dict) and isinstance(value, dict):
-        before = dict(old)
+    elif isinstance(old, dict):
         old.clear()
-        for key, each in value.items():
-            inner = before.get(key, getattr(old, "default_factory", None) and old[key])
-            # It may be a Counter, or have defaults. A copy, since two keys may have shared it.
-            old[key] = _merged(copy.copy(inner), each) if isinstance(inner, dict) else each
-        return old
-    return value
+        for key, each in value.items():  # A Counter's `update` would add.
+            old[key] = each
+    else:
+        old.clear()
+        (old.extend if isinstance(old, deque) else old.update)(value)
+
+
+def is_a_constant(value: Any) -> bool:
+    """Whether it is saved as it is, wherever it comes from."""
+    return id(value) in _NAMES or type(value) in _CONSTANTS or isinstance(value, np.generic)
 
 
 def name_of(kind: type) -> str:

@@ -3,9 +3,8 @@
 import argparse
 import functools
 import io
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,46 +17,64 @@ from qnd.fit.closures import ClosureVariables, names_in
 from qnd.fit.resume import callback_state
 from qnd.process import user_modules
 
-# What is larger when `fit` begins is taken to be data and not state.
-_LARGEST = 16 << 20
-# What an item of a collection counts for, by the time that it takes to look at it.
-_PLAIN_ITEM, _OTHER_ITEM = 64, 1024
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_VALUES = (np.ndarray, np.generic, Path)
-_COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
-_NAMESPACES = (SimpleNamespace, argparse.Namespace)
-_KERAS_SETTINGS = (
-    *(keras.Layer, keras.Metric, keras.Optimizer, keras.Loss, keras.Regularizer),
-    *(keras.constraints.Constraint, keras.optimizers.schedules.LearningRateSchedule),
+PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+MUTABLE = (list, set, deque, dict)
+COLLECTIONS = (*MUTABLE, tuple, frozenset)
+# Their objects are no more than their attributes.
+_NAMESPACES = (
+    *(SimpleNamespace, argparse.Namespace, keras.Regularizer, keras.constraints.Constraint),
+    keras.optimizers.schedules.LearningRateSchedule,
 )
+_KERAS_SETTINGS = (keras.Layer, keras.Metric, keras.Optimizer, keras.Loss)
 # What Keras gives each callback anew, and the contexts that TensorBoard has entered.
 GIVEN = ("params", "_model", "_prev_summary_state")
 
 
 def walk(
     roots: Iterable[tuple[str, Any]],
-    name: Callable[[str, Any], str],
-    is_left_whole: Callable[[Any, Any], bool],
+    name: Callable[[str, Any], str | None],
+    is_whole: Callable[[Any], bool],
 ) -> dict[str, Any]:
-    """By the `name` for its first path, each object that is no plain value or collection.
+    """Each object that can change and has a `name` for its first path, by that name.
 
-    It does not look into what `is_left_whole`, given with its holder, and names that too.
+    It does not look into one that `is_whole`.
     """
     found: dict[str, Any] = {}
     seen: dict[int, Any] = {}
     for root in roots:
-        pending = deque([(*root, None)])
+        pending = deque([root])
         while pending:
-            path, thing, holder = pending.popleft()
-            if id(thing) in seen:
+            path, thing = pending.popleft()
+            if id(thing) in seen or callback_state.is_a_constant(thing):
                 continue
-            seen[id(thing)], is_whole = thing, is_left_whole(thing, holder)
-            if is_whole or not _is_a_value(thing):
-                found[path := name(path, thing)] = thing
-            if not is_whole:
-                parts = (each for each in _parts_of(thing) if type(each[1]) not in _PLAIN)
-                pending += ((f"{path}/{key}", part, thing) for key, part in parts)
+            seen[id(thing)], is_closed = thing, is_whole(thing)
+            is_fixed = isinstance(thing, tuple | frozenset | tf.Tensor)
+            if (is_closed or not is_fixed) and (key := name(path, thing)):
+                found[path := key] = thing
+            if not is_closed:
+                parts = (each for each in _parts_of(thing) if type(each[1]) not in PLAIN)
+                pending += ((f"{path}/{key}", part) for key, part in parts)
     return found
+
+
+def follow(thing: Any, steps: Iterable[str]) -> Any:
+    """The object at the end of a path, or None."""
+    for step in steps:
+        thing = next((part for key, part in _parts_of(thing) if str(key) == step), None)
+    return thing
+
+
+def items_in(collection: Any) -> Iterator[Any]:
+    """Those that are objects, also within its tuples."""
+    for _, each in _parts_of(collection):
+        if isinstance(each, tuple | frozenset):
+            yield from items_in(each)
+        elif not (type(each) in PLAIN or callback_state.is_a_constant(each)):
+            yield each
+
+
+def is_an_array(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray | tf.Tensor)
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
@@ -74,20 +91,18 @@ def attributes_of(thing: Any) -> dict[str, Any]:
         absent = [name for name in ("csv_file", "writer") if vars(thing).get(name) is None]
         return {k: x for k, x in vars(thing).items() if k not in (*GIVEN, *absent)}
     if isinstance(thing, keras.Variable):
-        return {"trainable": thing.trainable}
+        return {name: vars(thing)[name] for name in ("_trainable", "_regularizer", "_constraint")}
+    if isinstance(thing, defaultdict):
+        return {"default_factory": thing.default_factory}
     if isinstance(thing, _KERAS_SETTINGS):
         kind: type = type(thing)
         return keras_models.open_settings_of(thing, _names_used_by(kind))
-    if isinstance(thing, (*_NAMESPACES, keras.utils.PyDataset)) or is_own(type(thing)):
+    is_open = isinstance(thing, (*_NAMESPACES, keras.utils.PyDataset, tf.train.CheckpointManager))
+    if (is_open or is_own(type(thing))) and not isinstance(thing, tuple):
         state: Any = object.__getstate__(thing)
         own, slots = state if isinstance(state, tuple) else (state, {})
         return {**(own or {}), **slots}
     return {}
-
-
-def namespace_of(thing: Any) -> Any:
-    """What takes its `attributes_of`."""
-    return ClosureVariables([thing]) if isinstance(thing, FunctionType) else thing
 
 
 def is_own(code: Any) -> bool:
@@ -99,23 +114,14 @@ def is_own(code: Any) -> bool:
 
 def can_be_made(kind: type) -> bool:
     """Whether an object of this class is no more than its attributes."""
-    others = (each for each in kind.__mro__[:-1] if not is_own(each))
-    return all(x in _NAMESPACES or x.__module__ in ("abc", "typing", "argparse") for x in others)
+    return _has_plain_bases(kind)
 
 
-def is_large(thing: Any) -> bool:
-    size, pending = 0, [thing]
-    while pending and size <= _LARGEST:
-        each = pending.pop()
-        if isinstance(each, np.ndarray):
-            size += each.size * (_PLAIN_ITEM if each.dtype.kind in "OU" else each.itemsize)
-        elif isinstance(each, tf.Tensor):
-            size += (each.shape.num_elements() or 0) * each.dtype.size
-        elif isinstance(each, _COLLECTIONS) and (size := size + len(each) * _PLAIN_ITEM) < _LARGEST:
-            items = list(each.values() if isinstance(each, dict) else each)
-            pending += (others := [x for x in items if type(x) not in _PLAIN])
-            size += len(others) * _OTHER_ITEM
-    return size > _LARGEST
+@functools.cache
+def _has_plain_bases(kind: type) -> bool:
+    others = [each for each in kind.__mro__[:-1] if not is_own(each)]
+    bases = (each for each in others if each.__module__ not in ("abc", "typing"))
+    return kind is not object and (issubclass(kind, _NAMESPACES) or not any(bases))
 
 
 def has_a_position(thing: Any) -> bool:
@@ -127,16 +133,12 @@ def has_a_position(thing: Any) -> bool:
     return hasattr(kind, "__next__") and not (hasattr(kind, "write") or is_open)
 
 
-def _is_a_value(thing: Any) -> bool:
-    return isinstance(thing, (*_VALUES, *_COLLECTIONS, tf.__internal__.EagerTensor))
-
-
 def _parts_of(thing: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(thing, Mapping if _is_a_value(thing) else ()):
+    if isinstance(thing, dict):
         yield from enumerate([x for pair in list(thing.items()) for x in pair])
-    elif isinstance(thing, _COLLECTIONS):
+    elif isinstance(thing, COLLECTIONS):
         yield from enumerate(list(thing))
-    elif not _is_a_value(thing):
+    if type(thing) not in COLLECTIONS and not is_an_array(thing):
         yield from attributes_of(thing).items()
         yield from ((f"({at})", each) for at, each in enumerate(_unnamed_parts_of(thing)))
         if not isinstance(thing, type) and is_own(type(thing)):
@@ -150,6 +152,8 @@ def _unnamed_parts_of(thing: Any) -> Iterable[Any]:
         return thing.variables  # type: ignore[no-any-return]
     if isinstance(thing, keras.random.SeedGenerator | tf.random.Generator):
         return [thing.state]
+    if isinstance(thing, tf.train.Checkpoint):
+        return thing.save_counter, *(x for name, x in vars(thing).items() if name[0] != "_")
     if isinstance(thing, type):
         return filter(is_own, thing.__bases__)
     if isinstance(thing, MethodType | staticmethod | classmethod):

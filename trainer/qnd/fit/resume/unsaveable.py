@@ -1,76 +1,101 @@
-"""Tells whether a callback has changed something that no save can hold."""
+"""Tells whether a callback has changed or made something that no save can hold."""
 
 import functools
-from collections.abc import Container, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from qnd.adapter import tf_datasets
-from qnd.fit.resume import digests, iterators, object_graph
+from qnd.adapter import keras_models, tf_datasets
+from qnd.fit.resume import callback_state, digests, iterators, object_graph
 
-# Their objects are data. Another library's are mostly outputs, or change as they cache.
-_DATA_PACKAGES = ("pandas", "scipy", "sklearn")
+# Of these a restart brings back the variables, if it finds them made.
+_HOLDERS = (keras.Layer, keras.Metric, keras.Optimizer, keras.callbacks.Callback)
 
 
 class Unsaveable:
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        """What `fit`'s `inputs` hold is brought back by reading them again."""
-        self._inputs = inputs
-        # By id: each that a restart makes by itself, and how it is then.
+    def __init__(self) -> None:
+        # By id: each object that a restart makes by itself, and how it is then.
         self._made: dict[int, tuple[Any, Any]] = {}
 
-    def note(self, objects: Iterable[Any], data: Container[int]) -> None:
-        """A restart has these as they are now. `data` are the ids of those too large to save."""
+    def note(self, objects: Iterable[Any]) -> None:
         for thing in objects:
-            is_an_array = id(thing) in data and hasattr(thing, "flat")
-            if is_an_array or callable(thing) or _is_state(thing):
-                self._made[id(thing)] = thing, _state_of(thing)
+            self._made[id(thing)] = thing, _state_of(thing)
 
-    def first_changed(self, objects: Mapping[str, Any]) -> str | None:
-        """Its key."""
-        layers = (each for each in objects.values() if isinstance(each, keras.Layer))
-        settings = (x for each in layers for x in object_graph.attributes_of(each).values())
-        functions = set(map(id, filter(_is_code, settings)))
-        of_the_input = functools.cache(self._held_by_the_input)
+    def changed(
+        self, objects: Mapping[str, Any], is_whole: Callable[[Any], bool]
+    ) -> Iterator[tuple[str, Any]]:
+        """With their keys."""
+        needed = {
+            id(x) for each in objects.values() if not is_whole(each) for x in _needed_by(each)
+        }
         for key, thing in objects.items():
-            if id(thing) in self._made:
-                is_saved = iterators.place_of(thing) is not None
-                has_changed = not is_saved and self._made[id(thing)][1] != _state_of(thing)
-            else:
-                has_changed = _is_state(thing) or id(thing) in functions
-            if has_changed and id(thing) not in of_the_input():
-                return key
-        return None
-
-    def _held_by_the_input(self) -> Mapping[int, Any]:
-        datasets = (each for each in self._inputs if isinstance(each, tf.data.Dataset))
-        return digests.held_by([*self._inputs, *map(tf_datasets.python_functions_in, datasets)])
+            if id(thing) not in self._made:
+                if id(thing) in needed or _is_state(thing):
+                    yield key, thing
+            elif iterators.place_of(thing) is None and self._made[id(thing)][1] != _state_of(thing):
+                yield key, thing
 
 
-def _is_code(thing: Any) -> bool:
-    has_parts = isinstance(thing, keras.Layer | keras.Metric)
-    return callable(thing) and not (has_parts or object_graph.can_be_made(type(thing)))
+def _needed_by(holder: Any) -> Iterable[Any]:
+    """Those of its parts which a restart cannot make, and without which it would be wrong."""
+    if isinstance(holder, keras.Layer | keras.Variable):
+        settings = object_graph.attributes_of(holder).values()
+        code = [x for x in settings if callable(x) and not isinstance(x, keras.Initializer)]
+        weights = keras_models.own_variables(holder) if isinstance(holder, keras.Layer) else []
+        return [*(x for x in code if not (_can_be_made(x) or isinstance(x, _HOLDERS))), *weights]
+    if isinstance(holder, object_graph.MUTABLE):
+        # An output, such as a file, is opened again by whoever misses it.
+        items = object_graph.items_in(holder)
+        return (x for x in items if not (_can_be_made(x) or hasattr(type(x), "flush")))
+    return ()
+
+
+def _can_be_made(thing: Any) -> bool:
+    is_simple = isinstance(thing, (*object_graph.MUTABLE, *callback_state.VARIABLES))
+    return is_simple or object_graph.can_be_made(type(thing))
 
 
 def _is_state(thing: Any) -> bool:
+    """Another library's objects are mostly outputs, or change as they cache."""
     if isinstance(thing, FunctionType):
         return object_graph.is_own(thing)
     if isinstance(thing, MethodType | functools.partial):
         return True
-    package = str(type(thing).__module__).partition(".")[0]
-    return package in _DATA_PACKAGES or object_graph.has_a_position(thing)
+    if object_graph.is_own(type(thing)):
+        return not (_can_be_made(thing) or isinstance(thing, _HOLDERS))
+    return _is_a_table(thing) or _is_watched_whole(thing) or object_graph.has_a_position(thing)
+
+
+def _is_a_table(thing: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return bool(pandas and isinstance(thing, pandas.DataFrame | pandas.Series))
+
+
+def _is_watched_whole(thing: Any) -> bool:
+    """An estimator of scikit-learn's, or a configuration."""
+    base, package = sys.modules.get("sklearn.base"), str(type(thing).__module__).partition(".")[0]
+    is_an_estimator = bool(base and isinstance(thing, base.BaseEstimator))
+    return is_an_estimator or package in ("ml_collections", "omegaconf")
 
 
 def _state_of(thing: Any) -> Any:
     if isinstance(thing, GeneratorType):
         frame = thing.gi_frame
         return frame and (frame.f_lasti, [_Same(each) for each in frame.f_locals.values()])
-    if (reads := tf_datasets.reads_of(thing)) is not None:
-        return reads
-    return None if callable(thing) else digests.of(thing)
+    if _is_a_table(thing):
+        with suppress(TypeError):  # A cell may hold a list.
+            rows = sys.modules["pandas"].util.hash_pandas_object(thing).to_numpy()
+            return thing.shape, callback_state.checksum_of(rows)
+        return digests.of(thing.to_numpy())
+    if _is_watched_whole(thing):
+        return digests.of(thing)
+    if not object_graph.has_a_position(thing):
+        return None
+    return digests.of(thing) if (reads := tf_datasets.reads_of(thing)) is None else reads
 
 
 class _Same:
