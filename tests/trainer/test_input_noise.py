@@ -79,6 +79,28 @@ NOISY = {
 }
 
 
+def noisy():
+    return rows().map(drawing(uniform), AUTO)
+
+
+def kept(number, _):
+    return number >= 0
+
+
+def in_buckets():
+    return noisy().bucket_by_sequence_length(lambda x, _: tf.cast(x % 2, tf.int32), [1], [2, 2])
+
+
+BEFORE_A_STAGE = {
+    "filter": lambda: noisy().filter(kept).shuffle(9).batch(2).prefetch(1),
+    "padded_batch": lambda: rows().shuffle(9).map(drawing(by_a_layer())).padded_batch(2),
+    "unbatch": lambda: NOISY["of batches"]().unbatch().map(lambda x, y: (x, y / 2)).batch(2),
+    "buckets": in_buckets,
+    "flat_map": lambda: noisy().flat_map(lambda *row: Dataset.from_tensors(row)).batch(2),
+    "and after": lambda: noisy().filter(kept).map(lambda x, y: (x, y + uniform())).batch(2),
+}
+
+
 def feed_of(function, **options):
     source = SourceFn(function=function, epochs=EPOCHS, batch_inputs=False, **options)
     return TrainingInput(source, RunConfig(tf_random_seed=1), {}, None, StatelessMaps)
@@ -93,12 +115,13 @@ def column(batches, at):
     return np.concatenate([each[at] for each in batches])
 
 
-@pytest.mark.parametrize("name", NOISY)
+@pytest.mark.parametrize("name", NOISY | BEFORE_A_STAGE)
 def test_a_share_opened_in_a_later_epoch_has_the_noise_of_one_process(name, said):
-    alone = read(feed_of(NOISY[name]))
+    make = (NOISY | BEFORE_A_STAGE)[name]
+    alone = read(feed_of(make))
     each_epoch = len(alone) // EPOCHS
     calls = []
-    feed = feed_of(lambda: calls.append(1) or NOISY[name]())
+    feed = feed_of(lambda: calls.append(1) or make())
     own = read(feed, 0, [0, 0])
 
     covered = read(feed, 1, [2 * EPOCH + 1] * 2)
@@ -108,7 +131,7 @@ def test_a_share_opened_in_a_later_epoch_has_the_noise_of_one_process(name, said
     noise = column(alone, 1)
     assert len(set(noise.flat)) == noise.size == 2 * ROWS * EPOCHS
     assert not said
-    assert len(calls) == 1
+    assert len(calls) == 1 or name in BEFORE_A_STAGE
 
 
 @pytest.mark.parametrize("draw", [lambda: uniform, by_a_layer], ids=["operation", "layer"])
@@ -183,9 +206,9 @@ def test_readers_of_other_files_have_other_noise_and_can_cover_for_each_other(tm
     feed = feed_of(lines, files=files)
     first, second = (read(feed, reader, [0, 0]) for reader in (0, 1))
 
-    rest = read(feed, 1, [EPOCH * is_last + 2] * 2)
+    rest = read(feed, 1, [EPOCH + 2] * 2)
 
-    np.testing.assert_equal(rest, second[ROWS // 2 * is_last + 2 :])
+    np.testing.assert_equal(rest, second[ROWS // 2 + 2 :])
     assert not set(column(first, 1).flat) & set(column(second, 1).flat)
 
 
@@ -204,8 +227,12 @@ def test_rows_that_a_reader_skips_are_not_decoded(tmp_path):
 
 @pytest.mark.parametrize(
     "make",
-    [with_a_filter, lambda: rows().map(drawing(lambda: tf.random.gamma([2], 1))).batch(2)],
-    ids=["behind another stage", "a rarer operation"],
+    [
+        lambda: rows().map(drawing(uniform)).filter(kept).repeat(2).batch(2),
+        lambda: rows().filter(lambda _: uniform()[0] < 2).batch(2),
+        lambda: rows().map(drawing(lambda: tf.random.gamma([2], 1))).batch(2),
+    ],
+    ids=["behind a stage and a repeat", "in a filter", "a rarer operation"],
 )
 def test_noise_that_cannot_be_found_again_is_named(make, said):
     feed = feed_of(make)

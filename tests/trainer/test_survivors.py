@@ -172,6 +172,7 @@ def trained_by_keras(readers, epochs):
 
 
 FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGKILL"
+LATE = ["worker-0:after_sum:250:SIGKILL", "master-0:before_sum:700:SIGKILL"]
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
@@ -182,16 +183,17 @@ FOLLOWER, LEADER = "worker-0:after_sum:43:SIGKILL", "master-0:before_sum:61:SIGK
         (1, 0, 5, [FOLLOWER], False),
         (2, 1, 61, [FOLLOWER, "worker-1:before_sum:32:SIGKILL", LEADER], False),
         (2, 0, 5, ["worker-1:before_sum:44:SIGTERM"], False),
-        (1, 0, 40, ["worker-0:after_sum:250:SIGKILL", "master-0:before_sum:700:SIGKILL"], True),
+        (1, 0, 40, LATE, "last"),
+        (1, 0, 40, LATE, "filtered"),
     ],
-    ids=["waiting", "alone", "covering", "notice", "own-shuffle-and-noise"],
+    ids=["waiting", "alone", "covering", "notice", "own-shuffle-and-noise", "noise-and-filter"],
 )
 @pytest.mark.thorough(after=1)
 def test_from_keras_ends_as_plain_keras_whoever_is_there(
     run, tmp_path, monkeypatch, workers, fewest, epochs, faults, shuffles
 ):
     if shuffles:
-        monkeypatch.setenv("OWN_SHUFFLE", "1")
+        monkeypatch.setenv("OWN_SHUFFLE", shuffles)
     options = [f"--workers={workers}", *[f"--min-workers={fewest}"] * (fewest is not None)]
     flags = ["--batch_size=8", "--seed=1", f"--num_epochs={epochs}"]
 
@@ -199,7 +201,9 @@ def test_from_keras_ends_as_plain_keras_whoever_is_there(
 
     others = "wait with the state" if fewest is None else "train on"
     assert f"has left: {workers} of {workers + 1} tasks {others}" in log
-    assert log.count("loading the rows") <= log.count("the script starts")
+    if shuffles != "filtered":  # That input function is called for each share that is opened.
+        assert log.count("loading the rows") <= log.count("the script starts")
+    assert "noise starts again" not in log
     assert set(weights(tmp_path / "output")["counting/seen"]) == {epochs}
     assert draws_a_dense_layer(tmp_path / "output")
     model = trained_by_keras(workers + 1, epochs)

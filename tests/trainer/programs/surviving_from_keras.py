@@ -44,7 +44,8 @@ def rows():
     def with_noise(number, target):
         return number, layer(target, training=True) + tf.random.normal([1], seed=2)
 
-    return tf.data.Dataset.from_tensor_slices(arrays).shuffle(100).map(with_noise)
+    noisy = tf.data.Dataset.from_tensor_slices(arrays).shuffle(100).map(with_noise)
+    return noisy.filter(lambda *_: True) if os.environ["OWN_SHUFFLE"] == "filtered" else noisy
 
 
 if __name__ == "__main__":

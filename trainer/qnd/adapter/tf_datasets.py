@@ -108,9 +108,10 @@ def noting_shuffles(note: Callable[[Any], None]) -> Patch:
 
 
 @_needed
-def operations_in(dataset: Any) -> list[Any]:
-    """The definitions of those that its functions may run."""
-    return [node for each in _functions_in(dataset) for node in tf_functions.operations_in(each)]
+def operations_in(dataset: Any, after: Any = None) -> list[Any]:
+    """The definitions of those that its functions may run, in the stages `after` that one."""
+    functions = _functions_in(dataset, after)
+    return [node for each in functions for node in tf_functions.operations_in(each)]
 
 
 @_needed
@@ -118,13 +119,15 @@ def variables_in(dataset: Any) -> list[Any]:
     return [variable for each in _functions_in(dataset) for variable in each.variables]
 
 
-def _functions_in(dataset: Any) -> list[Any]:
-    return [wrapper.function for each in datasets_behind(dataset) for wrapper in each._functions()]
+def _functions_in(dataset: Any, after: Any = None) -> list[Any]:
+    earlier = set() if after is None else set(map(id, datasets_behind(after)))
+    stages = (each for each in datasets_behind(dataset) if id(each) not in earlier)
+    return [wrapper.function for each in stages for wrapper in each._functions()]
 
 
-def writes(dataset: Any) -> bool:
+def writes(dataset: Any, after: Any = None) -> bool:
     """Whether reading it changes a variable or a table."""
-    return any(node.op.startswith(_WRITES) for node in operations_in(dataset))
+    return any(node.op.startswith(_WRITES) for node in operations_in(dataset, after))
 
 
 @_needed

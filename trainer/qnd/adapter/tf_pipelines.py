@@ -8,11 +8,18 @@ import tensorflow as tf
 
 from qnd.adapter import tf_datasets, tf_functions
 from qnd.adapter.capability import needed_to
+from qnd.adapter.patching import Patch, intercepted, together
 
 _needed = needed_to("decode only a task's own rows")
 _needed_to_share = needed_to("read an input function's dataset from its first order")
 # A shuffle's state is found in its graph, which holds a copy of all data behind it.
 _MAX_COPIED_BYTES = 256 << 20
+# These look at their elements, and keep nothing from one pass to the next.
+_NOTED = (
+    *("filter", "take_while", "ignore_errors", "flat_map", "interleave", "window", "unbatch"),
+    *("padded_batch", "ragged_batch", "rebatch", "bucket_by_sequence_length", "group_by_window"),
+)
+_STAGE = "qnd_stage"
 
 Stage = Callable[[Any], Any]
 # From flat tensors to flat tensors.
@@ -77,6 +84,36 @@ def passing_on(dataset: Any) -> Stage | None:
     if _is(dataset, "_ShuffleDataset") and bytes_behind(dataset) <= _MAX_COPIED_BYTES:
         return lambda other: _shuffled_like(dataset, other)
     return None
+
+
+@_needed
+def zipped_like(original: Any, parts: Sequence[Any]) -> Any:
+    from tensorflow.python.data.util import nest
+
+    return tf.data.Dataset.zip(nest.pack_sequence_as(original._datasets, parts))
+
+
+@_needed
+def noting_stages() -> Patch:
+    """For `taken_off`, of the stages that are made within it."""
+
+    def call(method: Callable[..., Any], dataset: Any, *positional: Any, **named: Any) -> Any:
+        made = method(dataset, *positional, **named)
+        vars(made)[_STAGE] = dataset, lambda other: method(other, *positional, **named)
+        return made
+
+    return together(intercepted(tf.data.Dataset, name, call) for name in _NOTED)
+
+
+@_needed
+def taken_off(dataset: Any) -> tuple[Any, Stage] | None:
+    """What its last stage reads, and what puts that stage on another dataset."""
+    if noted := vars(dataset).get(_STAGE):
+        return noted  # type: ignore[no-any-return]
+    if map_function(dataset):
+        return dataset._input_dataset, lambda x: _put_on(x, dataset, _mapped(dataset, x))
+    stage = batching(dataset) or passing_on(dataset)
+    return stage and (tf_datasets.inputs_of(dataset)[0], stage)
 
 
 def bytes_behind(dataset: Any) -> int:

@@ -121,10 +121,10 @@ def is_harmless(node: Any, *, may_draw: bool) -> bool:
     return node.op in _HARMLESS or (may_draw and _seeds_of(node) == [0, 0])
 
 
-def has_streams(dataset: Any) -> bool:
+def has_streams(dataset: Any, after: Any = None) -> bool:
     """Whether an element's noise, or anything else of it, may depend on the elements before."""
-    nodes = tf_datasets.operations_in(dataset)
-    return tf_datasets.writes(dataset) or any(any(_seeds_of(each)) for each in nodes)
+    nodes = tf_datasets.operations_in(dataset, after)
+    return tf_datasets.writes(dataset, after) or any(any(_seeds_of(each)) for each in nodes)
 
 
 def _seeds_of(node: Any) -> list[int]:

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from qnd.adapter import keras_seeds, tf_datasets, tf_pipelines
-from qnd.inputs import in_memory, remote_files
+from qnd.inputs import in_memory, numbered_noise, remote_files
 from qnd.inputs.deferred_maps import Deferred, deferred, fold_in, has_streams
 from qnd.inputs.epochs import ShardFn, shuffled
 from qnd.inputs.own_shuffles import OwnShuffles
@@ -124,6 +124,7 @@ class ResultSharder:
         with (
             tf.init_scope() if self._source.gives_arrays else nullcontext(),
             self._shuffles.seeding(),
+            tf_pipelines.noting_stages(),
             keras_seeds.noting_unseeded() as seed_layers,
         ):
             returned = call()
@@ -154,7 +155,9 @@ class ResultSharder:
             passes = (min(needed.values()) if is_one else needed[n]) // period
             self.has_lost_order |= not self._shuffles.pass_over(result, passes)
 
-        parts = {n: self._part(result, readers) for n, result in results.items()}
+        parts = {
+            n: self._part(result, readers, None if is_one else n) for n, result in results.items()
+        }
 
         def share(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
             chosen = [
@@ -167,22 +170,26 @@ class ResultSharder:
 
         return share
 
-    def _part(self, result: Any, readers: int) -> ShardFn:
-        source = self._source
+    def _part(self, result: Any, readers: int, share: int | None) -> ShardFn:
+        """For that `share`, or for any."""
+        source, pass_seed = self._source, None
 
         def own(elements: Any, number: Any) -> Any:
             return elements.shard(readers, number) if source.shares_by_record(readers) else elements
 
         def of_dataset(number: Any, epoch: Any, seed: Any, skipped: Any) -> Any:
+            # Readers that share by record number the same elements.
+            files = 0 if source.shares_by_record(readers) else number if share is None else share
+            of_pass = fold_in(fold_in(0, epoch), files)
+            if pass_seed is not None:
+                pass_seed.assign(of_pass)
             sources = later.sources.enumerate() if later.takes_seeds else later.sources
             rest = _mixed(source, own(sources, number), source.example_capacity, seed).skip(skipped)
 
             def decode(flat: Sequence[Any]) -> Sequence[Any]:
                 if not later.takes_seeds:
                     return later.decode(flat, None)
-                # Readers that share by record number the same elements.
-                files = 0 if source.shares_by_record(readers) else number
-                return later.decode(flat[1:], fold_in(fold_in(fold_in(0, epoch), files), flat[0]))
+                return later.decode(flat[1:], fold_in(of_pass, flat[0]))
 
             return tf_pipelines.mapped(rest, decode, result) if later.has_maps else rest
 
@@ -199,16 +206,20 @@ class ResultSharder:
         if not isinstance(result, Dataset):
             return of_rows
         later = self._decoding_last(result)
-        if source.stateless_maps and tf.executing_eagerly():
-            self.has_streams |= has_streams(later.sources)
+        if source.stateless_maps and tf.executing_eagerly() and has_streams(later.sources):
+            with suppress(Exception):  # As in `_decoding_last`.
+                stateless, seed = source.stateless_maps(self._seed), numbered_noise.seed_variable()
+                if (rebuilt := numbered_noise.numbered(result, stateless, seed)) is not None:
+                    later, pass_seed = self._decoding_last(rebuilt, has_noise=False), seed
+            self.has_streams |= pass_seed is None
         return of_dataset
 
-    def _decoding_last(self, dataset: Any) -> Deferred:
+    def _decoding_last(self, dataset: Any, *, has_noise: bool = True) -> Deferred:
         """So a reader decodes neither the rows of others, nor those that it skips."""
         source = self._source
         if tf.executing_eagerly() and tf_pipelines.is_dense(dataset):
             with suppress(Exception):  # What nobody foresaw must end slow and right.
-                if source.stateless_maps and has_streams(dataset):
+                if source.stateless_maps and has_noise and has_streams(dataset):
                     stateless = source.stateless_maps(self._seed)
                     later = deferred(dataset, may_draw=True, stateless=stateless)
                     # All or none, since two streams may have to give the same numbers.
