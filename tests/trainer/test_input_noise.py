@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.ops.random_ops import parameterized_truncated_normal
 
 from qnd.contracts.config import RunConfig
 from qnd.contracts.data_position import EPOCH
@@ -52,6 +53,10 @@ def in_a_loop():
     return tf.map_fn(lambda _: tf.random.uniform([]), tf.zeros([2]), parallel_iterations=1)
 
 
+def gamma(alpha):
+    return tf.random.gamma([], alpha)
+
+
 def in_a_branch():
     return tf.cond(tf.random.uniform([]) < 0.5, lambda: uniform() / 2, lambda: 1 - uniform() / 2)
 
@@ -75,6 +80,8 @@ NOISY = {
     "loop": lambda: rows().map(drawing(in_a_loop)).batch(1),
     "branch": lambda: rows().cache().map(drawing(tf.function(in_a_branch))).batch(2),
     "of batches": lambda: rows().batch(3).map(drawing(lambda: tf.random.uniform([3, 2]))),
+    "gamma": lambda: rows().map(drawing(lambda: tf.random.gamma([2], 2))).batch(2),
+    "gamma in a loop": lambda: rows().map(drawing(lambda: tf.map_fn(gamma, tf.ones([2])))).batch(2),
     "repeated": lambda: rows().take(4).map(drawing(uniform)).repeat(ROWS // 4).batch(2),
 }
 
@@ -145,6 +152,36 @@ def test_the_noise_is_uniform_and_owes_nothing_to_its_neighbours(draw):
         assert abs(np.corrcoef(noise[lag:], noise[:-lag])[0, 1]) < 0.05
 
 
+def box():
+    whole, covered = tf.zeros([1, 0, 4]), 0.1
+    options = {"area_range": [0.1, 0.3], "use_image_if_no_bounding_boxes": True}
+    return tf.image.sample_distorted_bounding_box([40, 90, 3], whole, 3, covered, **options)[1]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: tf.random.gamma([2], [0.3, 4.0], beta=2),
+        lambda: tf.random.poisson([2], [0.5, 20.0], tf.int32),
+        lambda: tf.random.categorical([[0.0, 1, 2], [3, 0, 0]], 2),
+        box,
+    ],
+    ids=["gamma", "poisson", "categorical", "box"],
+)
+def test_rarer_noise_is_distributed_as_in_plain_tensorflow_and_is_found_again(draw, said):
+    def make():
+        return Dataset.range(1000).map(drawing(draw)).batch(50)
+
+    plain, alone = column(list(make().repeat(EPOCHS)), 1), read(feed_of(make))
+    ours = column(alone, 1)
+
+    assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype)
+    assert (np.abs(ours.mean(0) - plain.mean(0)) <= 0.1 * plain.std(0)).all()
+    np.testing.assert_allclose(ours.std(0), plain.std(0), rtol=0.2)
+    np.testing.assert_equal(read(feed_of(make), 0, [2 * EPOCH]), alone[40:])
+    assert not said
+
+
 def zipped(first, second):
     return Dataset.zip(first.batch(2), second.batch(2)).map(lambda x, y: (x[1], y[1]))
 
@@ -172,6 +209,8 @@ PAIRS = {
     "one seed, and a filter": (with_a_filter, True),
     "layers with one seed": (lambda: pair(by_a_layer(1), by_a_layer(1)), True),
     "those in one map": (lambda: in_one_map(by_a_layer(1), by_a_layer(1)), True),
+    "one seed for gamma": (lambda: pair(*twice(lambda: tf.random.gamma([2], 1, seed=1))), True),
+    "two gammas": (lambda: in_one_map(*twice(lambda: gamma([1.0, 1.0]))), False),
     "two seeds": (lambda: pair(lambda: uniform(1), lambda: uniform(2)), False),
     "two layers": (lambda: pair(by_a_layer(), by_a_layer()), False),
     "one layer in one map": (lambda: in_one_map(*twice(by_a_layer())), False),
@@ -230,7 +269,7 @@ def test_rows_that_a_reader_skips_are_not_decoded(tmp_path):
     [
         lambda: rows().map(drawing(uniform)).filter(kept).repeat(2).batch(2),
         lambda: rows().filter(lambda _: uniform()[0] < 2).batch(2),
-        lambda: rows().map(drawing(lambda: tf.random.gamma([2], 1))).batch(2),
+        lambda: rows().map(drawing(lambda: parameterized_truncated_normal([2]))).batch(2),
     ],
     ids=["behind a stage and a repeat", "in a filter", "a rarer operation"],
 )

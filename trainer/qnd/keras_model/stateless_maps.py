@@ -13,10 +13,9 @@ import tensorflow as tf
 from qnd.adapter import keras_seeds, tf_functions, tf_variables
 from qnd.adapter.tf_pipelines import called
 from qnd.inputs.deferred_maps import Decode, fold_in, is_harmless
+from qnd.keras_model.rare_noise import TWINS, TwinEmitter
 from qnd.keras_model.step import graph, random_ops
-from qnd.keras_model.step.emitter import Emitter
 from qnd.keras_model.step.random_ops import RESERVE, STATELESS, STREAM
-from qnd.keras_model.step.shards import LocalShares
 
 _KEY = "qnd_stateless"
 _VARIABLE_USES = ("VarHandleOp", "ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
@@ -68,9 +67,11 @@ def _rewritten(function: Any) -> tuple[Any, list[bool]] | None:
     if not all(keras_seeds.is_seed(each.name) for each in function.variables):
         return None
     # Keras' layers need only other variables, and RandAugment has 20,000 operations to copy.
-    loaded = graph.load(function) if random_ops.is_drawn_in(function, STATELESS) else None
-    streams = [x for x in (loaded.all_nodes() if loaded else ()) if x.type == RESERVE]
-    streams.sort(key=lambda node: node.attrs[STREAM].i)
+    draws = random_ops.is_drawn_in(function, {*STATELESS, *TWINS})
+    loaded = graph.load(function) if draws else None
+    nodes = list(loaded.all_nodes()) if loaded else []
+    streams = sorted((x for x in nodes if x.type == RESERVE), key=lambda x: x.attrs[STREAM].i)
+    streams += (node for node in nodes if node.type in TWINS)
     count, variables = len(function.variables), function.variables
 
     def call(counters: Any, *rest: Any) -> list[Any]:
@@ -79,7 +80,7 @@ def _rewritten(function: Any) -> tuple[Any, list[bool]] | None:
         if not loaded:
             return tf_functions.call_in_graph(function, inputs)
         given = dict(zip(loaded.inputs, inputs, strict=True))
-        return Emitter(LocalShares([]), tf_variables.local(counters)).whole(loaded, given)
+        return TwinEmitter(tf_variables.local(counters), streams).whole(loaded, given)
 
     arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     stateless = tf.function(call, autograph=False).get_concrete_function(
