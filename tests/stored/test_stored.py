@@ -153,8 +153,10 @@ def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sam
         assert (now[:2], len(now)) == (before, 4)
 
 
-def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(tmp_path, monkeypatch):
-    output = shutil.copytree(HERE / "objects-format-4", tmp_path / "output")
+@pytest.mark.parametrize("sample", ["objects-format-4", "objects-format-5"])
+def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(tmp_path, monkeypatch, sample):
+    """The second holds a dict by its entries."""
+    output = shutil.copytree(HERE / sample, tmp_path / "output")
 
     with Tasks(tmp_path) as tasks:
         job = start_fit(tasks, HERE / "objects_script.py", output=output)

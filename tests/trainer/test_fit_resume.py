@@ -97,6 +97,19 @@ def test_finished_calls_return_at_once_unless_the_script_has_changed(tasks, tmp_
         assert f"(its {what})" in master.result.error
 
 
+def test_a_model_under_the_scripts_own_strategy_resumes(tasks, tmp_path):
+    script, output = SCRIPT.with_name("own_strategy.py"), tmp_path / "output"
+    plain = tasks.start("plain", script=script)
+    stopped = start_fit(tasks, script, output=output, workers=0, name="first-", env={"STOP": "1"})
+    assert stopped["master-0"].wait() == 143, stopped["master-0"].log
+
+    master = succeed(start_fit(tasks, script, output=output, workers=0, name="again-"))
+
+    assert (plain.wait(), master.result.resumed_from) == (0, 10)
+    expected = json.loads((tmp_path / "plain/results.json").read_text())
+    assert results(output) == pytest.approx(expected, abs=1e-6)
+
+
 @pytest.fixture(scope="module")
 def run_kinds(request, tmp_path_factory):
     """Runs in one job all kinds that pytest has selected. Gives the log of each, and its files."""

@@ -93,6 +93,14 @@ def test_the_others_train_on_while_a_task_is_replaced(as_under_python, kind):
     assert log.count("has joined: 3 of 3 tasks train on") == 3
 
 
+def test_a_task_with_its_own_share_joins_within_an_epoch(as_under_python):
+    faults = ["worker-0:after_sum:40:SIGKILL", "master-0:after_sum:26:SIGKILL"]
+
+    log = as_under_python("share", 6, ["--workers=1"], faults)
+
+    assert log.count("has joined: 2 of 2 tasks train on") == 2
+
+
 def points(folder, tag):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray

@@ -27,7 +27,7 @@ from numpy.random import randint
 # An epoch has 4 batches, of which the last is smaller.
 X = np.random.RandomState(0).normal(size=[28, 3]).astype("float32")
 Y = np.tanh(X.sum(1, keepdims=True))
-KINDS = {}
+KINDS, SCALES = {}, {}
 # What the log must say of the kinds that cannot go on from a save.
 STARTS_AGAIN = {
     "stream_in_a_kernel": "its step draws from RandomGamma",
@@ -53,7 +53,7 @@ STARTS_AGAIN = {
 READ_AGAIN = {
     *("py_dataset_with_hidden_state", "generator", "dataset_with_a_random_layer"),
     *("dataset_from_a_generator", "dataset_that_repeats", "endless_validation"),
-    "callback_that_shares_an_object_with_a_generator",
+    *("callback_that_shares_an_object_with_a_generator", "callback_that_steers_a_generator"),
 }
 
 
@@ -407,6 +407,67 @@ def callback_that_changes_a_frame():
 def callback_that_builds_a_layer():
     probe = layers.Dense(1)
     return nudged_by(lambda: probe(X)[0, 0])
+
+
+def fading(epoch):
+    Config.level += 0.1
+    SCALES["x"] *= 0.9
+
+
+@kind
+def callback_that_steers_a_py_dataset():
+    Config.level, SCALES["x"] = 0.0, 1.0
+    data = Batches(lambda _: Config.level)
+    return fit(dense(), data, callbacks=[at_each("on_epoch_end", fading)])
+
+
+@kind
+def callback_that_steers_a_generator():
+    def batches():
+        while True:
+            scale = SCALES["x"]
+            for taken in np.arange(28).reshape(4, 7):
+                yield X[taken] * scale, Y[taken]
+
+    SCALES["x"] = 1.0
+    spec = tf.TensorSpec([7, 3]), tf.TensorSpec([7, 1])
+    data = tf.data.Dataset.from_generator(batches, output_signature=spec).take(4)
+    return fit(dense(), data, callbacks=[at_each("on_epoch_end", fading)], stop=11)
+
+
+@kind
+def callback_that_deletes_and_leaves_the_rest():
+    class Warm(keras.callbacks.Callback):
+        is_warm = False
+
+        def on_train_begin(self, logs):
+            self.is_warm = True
+
+        def on_epoch_end(self, epoch, logs):
+            self.model.weights[-1].assign_add([0.1 * self.is_warm])
+            vars(self).pop("is_warm", None)
+            notes.pop("first", None)
+            notes[epoch] = logs["loss"]
+
+    notes = {"first": 1.0, "process": os.getpid()}
+    found = fit(dense(), callbacks=[Warm()])
+    return [*found, [notes.pop("process") == os.getpid(), *notes.values()]]
+
+
+@kind
+def callback_whose_generator_outlasts_a_fit():
+    class Shake(keras.callbacks.Callback):
+        own = None
+
+        def on_train_begin(self, logs):
+            self.own = self.own or np.random.default_rng(1)
+
+        def on_epoch_end(self, epoch, logs):
+            self.model.weights[-1].assign_add([self.own.random()])
+
+    model, shake = dense(), Shake()
+    fit(model, callbacks=[shake], epochs=2, stop=0)
+    return fit(model, callbacks=[shake], stop=14)
 
 
 @kind

@@ -56,6 +56,16 @@ def records():
     return tf.data.Dataset.from_tensor_slices(texts).shuffle(250).map(decode).batch(24).prefetch(2)
 
 
+def own_share():
+    import qnd
+
+    def share(index, count):
+        parts = (each[:240].reshape(10, count, 24 // count, -1)[:, index] for each in (x, y))
+        return tf.data.Dataset.from_tensor_slices(tuple(parts))
+
+    return qnd.fit.own_share(share)
+
+
 class Events(keras.callbacks.Callback):
     def on_train_begin(self, logs):
         self.losses = []
@@ -83,7 +93,7 @@ def fit():
     model, events = Noisy(build().layers), Events()
     model.compile(keras.optimizers.SGD(0.02, 0.9, weight_decay=0.01), "mse", metrics=["mae"])
     data = {"arrays": {"x": x, "y": y, "batch_size": 24}, "py": {"x": Batches()}}
-    data = data.get(KIND) or {"x": records(), "shuffle": False}
+    data = data.get(KIND) or {"x": own_share() if KIND == "share" else records(), "shuffle": False}
     first = model.fit(**data, verbose=0).history
     board = keras.callbacks.TensorBoard("board", update_freq=1)
     callbacks = [events, keras.callbacks.CSVLogger("log.csv"), board]

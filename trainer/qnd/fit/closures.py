@@ -35,6 +35,12 @@ class ClosureVariables:
         elif place is not None:
             place[name] = value
 
+    def __delattr__(self, name: str) -> None:
+        if isinstance(place := self._places.get(name), CellType):
+            del place.cell_contents
+        elif place is not None:
+            place.pop(name, None)
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in self._places if hasattr(self, name))
 

@@ -176,8 +176,9 @@ class Feeder:
         apart = min(_SECONDS_APART * self.runner.count, _MOST_SECONDS_APART)
         return min(2 * self._interval + 1, int(apart / each))
 
-    def trace(self, own: Callable[[Any], Any], batch: Any) -> TracedStep | None:
-        return self.runner.trace(own, batch, self.reader.iterator, is_split=self._is_split)
+    def trace(self, own: Callable[[Any], Any], batch: Any, spec: Any) -> TracedStep | None:
+        source = self.reader.iterator
+        return self.runner.trace(own, batch, source, is_split=self._is_split, spec=spec)
 
     def run(self, own: Callable[[Any], Any], batches: Any) -> Any:
         if batches == []:

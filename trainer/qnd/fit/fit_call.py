@@ -171,7 +171,10 @@ class FitCall:
 
     def _begin_pass(self, event: str) -> None:
         if event in ("on_epoch_begin", "on_test_begin"):
-            (self._training if event == "on_epoch_begin" else self._testing).reader.begin_pass()
+            reader = (self._training if event == "on_epoch_begin" else self._testing).reader
+            if reader.runs_python:
+                self._state.begin_pass(is_saved_with_it=reader.keeps_its_state)
+            reader.begin_pass()
 
     def after(self, event: str, *arguments: Any) -> None:
         """The script's callbacks have had this event."""
@@ -269,7 +272,8 @@ class FitCall:
             return self._state.read(self._synced, stage, self._streams(), spool)
 
         # It may be asked again and again while the tasks wait here.
-        is_open = functools.partial(self._can_hand_on, stage, functools.cache(self._hidden_state))
+        hidden = functools.cache(functools.partial(self._hidden_state, stage))
+        is_open = functools.partial(self._can_hand_on, stage, hidden)
         return self._joining.point(stage, self._streams, read, is_open)
 
     def _can_hand_on(self, stage: Stage, hidden_state: Callable[[], str | None]) -> bool:
@@ -328,7 +332,7 @@ class FitCall:
         """At the first batch: the model is the same in all tasks, and the one that was saved."""
         first: streams.Record = next(iter(self._state.streams.get("train", ())), {})
         with self._state.as_when_traced(first), self._callbacks.script.building():
-            traced = self._training.trace(self._own_train, batch)
+            traced = self._training.trace(self._own_train, batch, streams.spec_in(first))
             needs_variables = not self.is_live
             synced = ModelSync(
                 self.model, self._group, batch, traced, needs_variables=needs_variables
@@ -442,7 +446,7 @@ class FitCall:
 
     def _save(self, stage: Stage, places: Any = None) -> None:
         reporter = self._context.reporter
-        if hidden := self._hidden_state():
+        if hidden := self._hidden_state(stage):
             logs.say_once(
                 f"a restart will make fit number {self._number} start again, since {hidden}"
             )
@@ -450,7 +454,7 @@ class FitCall:
             with reporter.progress.shares.saving() if reporter else nullcontext():
                 self._state.save(self._synced, stage, places or self._streams())
 
-    def _hidden_state(self) -> str | None:
+    def _hidden_state(self, stage: Stage) -> str | None:
         """Why a save could not bring this call back as it is, if so."""
         if self._has_drawn_with_a_seed:
             return "it calls tf.random eagerly with a seed, whose stream cannot be saved"
@@ -460,7 +464,7 @@ class FitCall:
         script, is_noted = self._callbacks.script, streams.are_noted_for(self._own_train)
         if not (is_noted or self.model.run_eagerly) and script.has_changed_the_model:
             return "a callback has changed the settings of a model whose traces are its own"
-        if hidden := script.hidden():
+        if hidden := script.hidden(has_ended=stage == Stage.RETURN):
             return hidden
         if self._context.shuffles.is_lost:
             return "a callback reads a shuffled dataset in a way that cannot be repeated"

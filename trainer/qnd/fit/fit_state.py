@@ -189,6 +189,16 @@ class FitState:
         with script.as_for(then) if is_own else nullcontext(), streams.drawing_as_then(trace):
             yield
 
+    def begin_pass(self, *, is_saved_with_it: bool) -> None:
+        """Over an input that runs Python, and so may read what callbacks have changed."""
+        replay, script = self.replay, self._callbacks.script
+        if not replay.replaying:
+            replay.passes[-1].settings = script.for_the_input(may_skip=is_saved_with_it)
+        elif settings := replay.then.settings:
+            read_ahead.wait()
+            script.replay_for_the_input(settings)
+            replay.passes[-1].settings = settings
+
     def begin_replay(self) -> None:
         keras_data.set_first_epoch(self._model, self._record.get("first_epoch"))
 

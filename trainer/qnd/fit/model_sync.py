@@ -13,7 +13,7 @@ from qnd.fit.step_runner import TracedStep
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.keras_model import building, metrics, state
 
-_RNN_STATE = "qnd/rnn_state/"
+_RNN_STATE, _REPLICA = "qnd/rnn_state/", "qnd/replica/"
 
 
 class _UntrackedVariable:
@@ -69,8 +69,20 @@ class ModelSync:
         variables = (each.value for each in held if isinstance(each, keras.Variable))
         return {f"{_RNN_STATE}{number}": each for number, each in enumerate(variables)}
 
+    def _replicas_own(self) -> dict[str, Any]:
+        """Under the script's strategy, each has moving statistics of its own."""
+        if not building.has_strategy(self.model):
+            return {}
+        return {
+            f"{_REPLICA}{number}/{at}": each
+            for number, variable in enumerate(self.model.variables)
+            if not variable.trainable
+            for at, each in enumerate(getattr(variable.value, "values", ()))
+        }
+
     def read(self) -> dict[str, Any]:
-        states = {name: state.on_host(each) for name, each in self._rnn_states().items()}
+        others = self._rnn_states() | self._replicas_own()
+        states = {name: state.on_host(each) for name, each in others.items()}
         return self._state().read() | states
 
     def variables(self) -> list[Any]:
@@ -87,7 +99,7 @@ class ModelSync:
         if with_generator:
             rng.keras_generator()
         self._state(with_generator=with_generator).adopt(values)
-        for name, variable in self._rnn_states().items():
+        for name, variable in (self._rnn_states() | self._replicas_own()).items():
             if name in values:
                 variable.assign(values[name])
 

@@ -85,6 +85,10 @@ class Reader:
     def runs_python(self) -> bool:
         return self._is_opaque or self.state.runs_python
 
+    @property
+    def keeps_its_state(self) -> bool:
+        return isinstance(self._data, keras.utils.PyDataset)
+
     def _must_read_all(self) -> bool:
         if self._is_opaque or (self.is_own_share and self.runs_python):
             return True

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from qnd.adapter import keras_data
 from qnd.fit.context import FitContext
 from qnd.fit.feeder import Feeder
@@ -41,6 +43,8 @@ class SharedDatasets:
         is_live: bool,
     ) -> Any:
         context, feeder = self._context, self._feeder
+        if not isinstance(dataset, tf.data.Dataset):  # A strategy has distributed it.
+            return dataset
         is_shared = context.group.is_shared and feeder.runner.is_traced_by_keras
         is_shared &= not context.shuffles.is_in_callback
         if is_of_arrays:

@@ -15,7 +15,7 @@ from qnd.fit import keras_functions
 from qnd.fit.calls import streams
 from qnd.fit.calls.eager_state import EagerState
 from qnd.fit.calls.shared import SharedFunction
-from qnd.fit.calls.splitter import FitStep, Splitter
+from qnd.fit.calls.splitter import FitStep, Splitter, trace_for
 from qnd.fit.calls.trial import CallTimer
 from qnd.fit.large_embeddings import LargeEmbeddings
 from qnd.fit.partial_batches import PartialBatch, whole_of
@@ -176,24 +176,37 @@ class StepRunner:
                 own(iter(source))
 
     def trace(
-        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool
+        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool, spec: Any
     ) -> TracedStep | None:
-        """Before the first step, which makes the model's variables. None if it has no trace."""
+        """Before the first step, which makes the model's variables. None if it has no trace.
+
+        `spec` is that of the first step's batch before a restart, if any.
+        """
         if self._model.run_eagerly or building.has_strategy(self._model):
             return None
         with self.tracing():
-            return self._trace(own, batch, source, is_split=is_split)
+            return self._trace(own, batch, source, is_split=is_split, spec=spec)
 
     def _trace(
-        self, own: Callable[[Any], Any], batch: Any, source: Any, *, is_split: bool
+        self,
+        own: Callable[[Any], Any],
+        batch: Any,
+        source: Any,
+        *,
+        is_split: bool,
+        spec: Any = None,
     ) -> TracedStep | None:
         self._traced = own
         if not self._is_keras_own:
-            given = _Relay(source, may_read_more=False).giving(batch)
+            step = functools.partial(own, _Relay(source, may_read_more=False).giving(batch))
+        elif spec is not None and not is_split:  # A replay has only this task's part of it.
+            step = functools.partial(trace_for, own, spec)
         else:
-            given = iter(source if self._has_one_trace and is_split else [batch])
+            step = functools.partial(
+                own, iter(source if self._has_one_trace and is_split else [batch])
+            )
         with building.noting_optimizers(self._model) as optimizers:
-            function = self._splitter.tracer.ahead(functools.partial(own, given))
+            function = self._splitter.tracer.ahead(step)
         # A later `fit` finds the trace made.
         optimizers = vars(own).setdefault(_OPTIMIZERS, optimizers)
         used = function and building.captured_variables(function.graph)

@@ -112,8 +112,7 @@ class Splitter:
 
     def trace(self, own: Callable[[Any], Any], spec: Any) -> SharedFunction | None:
         """Have one of Keras' functions of an iterator trace its step for such batches."""
-        around = tf.function(lambda batch: own(iter([batch])), autograph=False)
-        function = self.tracer.ahead(lambda: around.get_concrete_function(spec))
+        function = self.tracer.ahead(functools.partial(trace_for, own, spec))
         return function and self._shared(function)
 
     def call_again(
@@ -334,6 +333,10 @@ class Splitter:
                 "whole and the leader's result counts. To split it, give the data a seed"
             )
         return verdict == Verdict.TOGETHER
+
+
+def trace_for(own: Callable[[Any], Any], spec: Any) -> None:
+    tf.function(lambda batch: own(iter([batch])), autograph=False).get_concrete_function(spec)
 
 
 def _draws(function: Any) -> bool:

@@ -52,6 +52,10 @@ def read(own: Any) -> list[Record]:
     return list(map(record, _traces_of(own)))
 
 
+def spec_in(record: Record) -> Any:
+    return tf_functions.decode_spec(base64.b64decode(record["batch"])) if record else None
+
+
 def load(
     own: Any,
     records: list[Record],
@@ -59,9 +63,8 @@ def load(
     as_then: Callable[[Record], AbstractContextManager[None]],
 ) -> None:
     for record in records:
-        spec = tf_functions.decode_spec(base64.b64decode(record["batch"]))
         with as_then(record):
-            trace = splitter.trace(own, spec)
+            trace = splitter.trace(own, spec_in(record))
         note(own, trace)
         if (
             trace

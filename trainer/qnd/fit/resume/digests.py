@@ -42,7 +42,7 @@ def held_by(value: Any) -> dict[int, Any]:
     pickler = _Pickler(SimpleNamespace(write=len), None)
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         pickler.dump(value)
-    return pickler.memo.copy()
+    return {key: each for key, (_, each) in pickler.memo.copy().items()}
 
 
 class _Pickler(pickle.Pickler):

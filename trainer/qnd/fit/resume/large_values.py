@@ -12,7 +12,7 @@ from fastcrc import crc64
 
 from qnd.fit.resume import callback_state, object_graph
 
-_LARGE = 1 << 20
+_LARGE, _HUGE = 1 << 20, 16 << 20
 # What an item of a collection counts for, by the time that it takes to look at it.
 _PLAIN_ITEM, _OTHER_ITEM = 64, 1024
 
@@ -32,9 +32,10 @@ class LargeValues:
         self._unchanged.pop(id(thing), None)
 
     def drop_changed(self, others: Callable[[], Container[int]] = tuple) -> None:
-        """`others` gives the ids of those that are left as they are."""
+        """`others` gives the ids of those that are left as they are if they are huge."""
         for thing, checksum in list(self._unchanged.values()):
-            if _checksum(thing) != checksum and id(thing) not in others():
+            is_huge = isinstance(thing, np.ndarray) and thing.nbytes > _HUGE
+            if not (is_huge and id(thing) in others()) and _checksum(thing) != checksum:
                 self.discard(thing)
 
 

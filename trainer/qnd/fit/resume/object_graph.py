@@ -6,7 +6,7 @@ import io
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -28,6 +28,7 @@ _NAMESPACES = (
 _KERAS_SETTINGS = (keras.Layer, keras.Metric, keras.Optimizer, keras.Loss)
 # What Keras gives each callback anew, and the contexts that TensorBoard has entered.
 GIVEN = ("params", "_model", "_prev_summary_state")
+OUTPUTS = ("csv_file", "writer")
 
 
 def walk(
@@ -55,6 +56,25 @@ def walk(
                 parts = (each for each in _parts_of(thing) if type(each[1]) not in PLAIN)
                 pending += ((f"{path}/{key}", part) for key, part in parts)
     return found
+
+
+class Reached(NamedTuple):
+    ids: set[int]
+    # Of the global and enclosing variables.
+    names: set[str]
+
+    def holds(self, owner: Any, name: str) -> bool:
+        is_a_scope = isinstance(owner, FunctionType | ClosureVariables | ModuleType)
+        return id(owner) in self.ids or (is_a_scope and name in self.names)
+
+
+def reached_from(held: Iterable[Any], is_whole: Callable[[Any], bool]) -> Reached:
+    """What the script's code among these objects can come to."""
+    own = [x for x in held if is_own(x if isinstance(x, FunctionType) else type(x))]
+    roots = (("", each) for each in own)
+    found = walk(roots, lambda _, x: str(id(x)), lambda x: is_whole(x) and not is_own(type(x)))
+    functions = (each for each in found.values() if isinstance(each, FunctionType))
+    return Reached(set(map(int, found)), {name for x in functions for name in attributes_of(x)})
 
 
 def follow(thing: Any, steps: Iterable[str]) -> Any:
@@ -88,7 +108,7 @@ def attributes_of(thing: Any) -> dict[str, Any]:
         return {k: x for k, x in own.items() if k[:2] != "__" or isinstance(x, FunctionType)}
     if isinstance(thing, keras.callbacks.Callback):
         # A file or a writer that is not open yet, or no longer, is no state.
-        absent = [name for name in ("csv_file", "writer") if vars(thing).get(name) is None]
+        absent = [name for name in OUTPUTS if vars(thing).get(name) is None]
         return {k: x for k, x in vars(thing).items() if k not in (*GIVEN, *absent)}
     if isinstance(thing, keras.Variable):
         return {name: vars(thing)[name] for name in ("_trainable", "_regularizer", "_constraint")}

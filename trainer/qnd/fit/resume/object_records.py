@@ -1,6 +1,8 @@
 """An object's own state as JSON, in which other objects stand only by their names, and back."""
 
 import collections
+import json
+import random
 from collections.abc import Container, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -21,6 +23,10 @@ LATER = " (later)"
 # In place of attributes: the value of a variable or a random generator, the items of a collection
 # or an array, and how far an iterator has been read.
 CONTENTS, ITEMS, PLACE = "(contents)", "(items)", "(place)"
+# A dict that a restart makes by itself is saved by entry, since some may be each process's own.
+_KEYS, _ENTRY, _MAX_ENTRIES = "(keys)", "(entry) ", 1000
+# In place of values.
+DELETED, UNKNOWN = {"deleted": True}, {"unknown": True}
 _COLLECTIONS = (collections.defaultdict, collections.OrderedDict, collections.Counter)
 
 
@@ -30,9 +36,14 @@ class _MissingError(Exception):
 
 class ObjectReader:
     def __init__(
-        self, objects: Mapping[str, Any], skipped: Iterable[Any], saved: Iterable[Any]
+        self,
+        objects: Mapping[str, Any],
+        known: Container[int],
+        skipped: Iterable[Any],
+        saved: Iterable[Any],
     ) -> None:
         """It reads nothing of the `skipped`, and not the values of `saved` variables."""
+        self._known = known
         self._names = {id(thing): key for key, thing in objects.items()}
         self._skipped, self._saved = set(map(id, skipped)), set(map(id, saved))
 
@@ -42,9 +53,10 @@ class ObjectReader:
         arrays: MutableMapping[str, Any] | None = None,
         wanted: Container[str] | None = None,
     ) -> dict[str, Any]:
-        record = {}
+        record: dict[str, Any] = {}
         for name, value in self._parts(thing).items():
             if wanted is None or name in wanted:
+                record[name] = UNKNOWN
                 # The last is for a collection that one of the input's threads is changing.
                 with suppress(callback_state.NotSerializableError, RecursionError, RuntimeError):
                     record[name] = self._encode(name, value, arrays)
@@ -61,6 +73,11 @@ class ObjectReader:
         if id(thing) in self._skipped:
             return {}
         parts = object_graph.attributes_of(thing)
+        if isinstance(thing, dict) and id(thing) in self._known and len(thing) <= _MAX_ENTRIES:
+            entries = dict(list(thing.items()))
+            if all(type(key) in (str, int) for key in entries):
+                parts |= {_ENTRY + json.dumps(key): each for key, each in entries.items()}
+                return parts | {_KEYS: tuple(entries)}
         if isinstance(thing, (np.ndarray, *object_graph.MUTABLE)):
             return {ITEMS: thing} | parts
         if object_graph.holds_numbers(thing):
@@ -86,6 +103,10 @@ def load(wanted: Record, objects: dict[str, Any], whole: Record, arrays: Mapping
 
     def fill(key: str, record: Mapping[str, Any]) -> None:
         for name, value in record.items():
+            if value in (DELETED, UNKNOWN):
+                if value == DELETED:
+                    _delete(objects[key], name)
+                continue
             with suppress(_MissingError):
                 decoded = callback_state.decode(value, arrays, find)
                 if _is_a_copy(value) and name not in (CONTENTS, ITEMS, *object_graph.GIVEN):
@@ -98,10 +119,22 @@ def load(wanted: Record, objects: dict[str, Any], whole: Record, arrays: Mapping
             fill(key, record)
 
 
-def array_bytes_in(record: Any) -> int:
+def size_of(record: Any) -> int:
+    """In bytes, with its arrays."""
+    return len(json.dumps(record)) + _array_bytes_in(record)
+
+
+def _array_bytes_in(record: Any) -> int:
     if isinstance(record, dict):
-        return record["size"] if "array" in record else array_bytes_in(list(record.values()))
-    return sum(map(array_bytes_in, record)) if isinstance(record, list) else 0
+        return record["size"] if "array" in record else _array_bytes_in(list(record.values()))
+    return sum(map(_array_bytes_in, record)) if isinstance(record, list) else 0
+
+
+def _delete(thing: Any, name: str) -> None:
+    is_an_output = isinstance(thing, keras.callbacks.Callback) and name in object_graph.OUTPUTS
+    if name.isidentifier() and not is_an_output:
+        with suppress(AttributeError):
+            delattr(ClosureVariables([thing]) if isinstance(thing, FunctionType) else thing, name)
 
 
 def _is_a_copy(record: Any) -> bool:
@@ -116,6 +149,10 @@ def _put(thing: Any, name: str, value: Any) -> None:
         callback_state.assign(SimpleNamespace(contents=thing), "contents", value)
     elif name == ITEMS:
         callback_state.refill(thing, value)
+    elif name.startswith(_ENTRY):
+        thing[json.loads(name.removeprefix(_ENTRY))] = value
+    elif name == _KEYS:
+        callback_state.refill(thing, {key: thing[key] for key in value if key in thing})
     elif name == PLACE:
         iterators.read_on(thing, value)
     elif isinstance(thing, FunctionType):
@@ -136,6 +173,8 @@ def _make(kind_name: str, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -
         if issubclass(kind, keras.Variable):
             return keras.Variable(value, dtype=np.asarray(value).dtype.name)
         return tf.Variable(value)
+    if "drawn" in saved.get(CONTENTS, ()):
+        return _generator(kind, callback_state.decode(saved[CONTENTS]["drawn"], arrays))
     if ITEMS in saved:
         if "deque" in saved[ITEMS]:
             return collections.deque(maxlen=saved[ITEMS]["maxlen"])
@@ -146,3 +185,11 @@ def _make(kind_name: str, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -
     if not (kind and object_graph.can_be_made(kind)):
         raise _MissingError
     return (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
+
+
+def _generator(kind: Any, state: Any) -> Any:
+    if kind is np.random.Generator:
+        return kind(getattr(np.random, state["bit_generator"])(0))
+    if kind not in (random.Random, np.random.RandomState):
+        raise _MissingError
+    return kind(0)

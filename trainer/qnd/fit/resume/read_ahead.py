@@ -23,7 +23,7 @@ def with_fixed_buffers(dataset: Any) -> Any:
     """The autotuner would double a buffer whenever a replay has emptied it."""
     options = tf.data.Options()
     options.autotune.ram_budget = 1
-    return dataset.with_options(options) if isinstance(dataset, tf.data.Dataset) else dataset
+    return dataset.with_options(options)
 
 
 def wait() -> None:

@@ -29,6 +29,8 @@ class Pass:
     ran_out: bool = False
     # If it began an iterator that runs Python: the input's state then, and the global generators.
     start: Any = None
+    # What has changed since the pass before, of the values that both it and callbacks can reach.
+    settings: Any = None
     # The first format of save has the generators at its end instead.
     drawn: Any = None
 

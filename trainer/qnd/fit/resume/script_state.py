@@ -8,9 +8,8 @@ made again if a restart does not find it there.
 
 import base64
 import functools
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -19,13 +18,15 @@ import tensorflow as tf
 from qnd.adapter import keras_models, tf_datasets
 from qnd.fit.resume import digests, object_graph, object_records
 from qnd.fit.resume.large_values import LargeValues
-from qnd.fit.resume.object_records import CONTENTS, LATER, PLACE, Record
+from qnd.fit.resume.object_records import CONTENTS, DELETED, LATER, PLACE, UNKNOWN, Record
 from qnd.fit.resume.unsaveable import Unsaveable
 from qnd.keras_model import metrics
 
 MODEL = "model"
 # Each save repeats these for each trace.
 _MAX_TRACED_BYTES = 256 << 10
+# And these for all passes over the input together.
+_MAX_REPLAYED_BYTES = 16 << 20
 
 
 class ScriptState:
@@ -51,14 +52,16 @@ class ScriptState:
         # What a restart has by itself, and what it has once it has repeated `on_train_begin`.
         self._given = self._look(self._known)
         self._begun = {key: dict(own) for key, own in self._given.items()}
+        # What a replay has at the last pass over the input, and the room for further changes.
+        self._at_pass = {key: dict(own) for key, own in self._given.items()}
+        self._room = _MAX_REPLAYED_BYTES
 
     def note_beginning(self) -> None:
         """After `on_train_begin`, which a finished call does not repeat."""
-        self._unsaveable.note((objects := self._objects()).values())
+        self._unsaveable.note((objects := self._objects()).values(), is_lasting=False)
         self._begun = self._look(objects)
         for key, own in _changes(self._begun, self._given).items():
-            for name in own:
-                self._given.get(key, {}).pop(name, None)
+            self._given.setdefault(key, {}).update(dict.fromkeys(own, UNKNOWN))
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -75,13 +78,13 @@ class ScriptState:
     def note_replay(self) -> None:
         """At its end. It has run no callback, so what has changed has followed the input."""
         self._data.drop_changed()
-        changed = _changes(self._look(), self._begun)
+        changed = self._differences(self._objects(), self._begun)
         self._of_the_input = {key: own for key, own in changed.items() if key not in self._roots}
 
     def read(self, arrays: MutableMapping[str, Any]) -> Record:
         """As JSON that refers to what it adds to `arrays`."""
         self._data.drop_changed(functools.cache(self._held_by_the_input))
-        changed = _changes(self._look(objects := self._objects()), self._given)
+        changed = self._differences(objects := self._objects(), self._given)
         return {key: {} for key in self._roots} | self._again(changed, objects, arrays)
 
     def load(self, saved: Record, arrays: Mapping[str, Any]) -> list[str]:
@@ -107,38 +110,66 @@ class ScriptState:
 
     def for_a_trace(self) -> dict[str, Any]:
         """The values that a trace may take for constants, as JSON that stands by itself."""
-        changed = _changes(self._look(objects := self._objects()), self._given)
-        kept: Record = {}
-        room = _MAX_TRACED_BYTES
-        constants = _only(changed, lambda _, name: name not in (CONTENTS, PLACE))
-        for key, own in constants.items():
-            if (size := len(json.dumps(own)) + object_records.array_bytes_in(own)) <= room:
-                kept[key], room = own, room - size
-        kept = self._again(kept, objects, arrays := dict[str, bytes]())
+        changed = self._differences(objects := self._objects(), self._given)
+        return self._standing_alone(_within(_MAX_TRACED_BYTES, _constants(changed)), objects)
+
+    def for_the_input(self, *, may_skip: bool) -> dict[str, Any] | None:
+        """Likewise, those that the input may read and that have changed since the last call.
+
+        It `may_skip` large ones for an input that saves them itself.
+        """
+        self._data.drop_changed(held := functools.cache(self._held_by_the_input))
+        if not (
+            changed := _constants(self._differences(objects := self._objects(), self._at_pass))
+        ):
+            return None
+        reached = object_graph.reached_from(held().values(), self._is_whole)
+        read = _only(changed, lambda key, name: reached.holds(objects[key], name))
+        kept = _within(min(self._room, _MAX_TRACED_BYTES) if may_skip else self._room, read)
+        if (skipped := read.keys() - kept.keys()) and not may_skip:
+            self._hidden = (
+                f"its input reads {_in_words(min(skipped))}, which changes too much to save"
+            )
+        self._note_pass(kept)
+        return self._standing_alone(kept, objects) if kept else None
+
+    def replay_for_the_input(self, settings: Mapping[str, Any]) -> None:
+        """Not those that the input has changed by itself, since it may have been further ahead."""
+        changed, arrays = _apart(settings)
+        own = _changes(self._look(only=changed.__contains__), self._begun)
+        self.load(wanted := _only(changed, lambda k, name: name not in own.get(k, ())), arrays)
+        for key, values in wanted.items():
+            self._begun.setdefault(key, {}).update(values)
+        self._note_pass(changed)
+
+    def _note_pass(self, changed: Record) -> None:
+        self._room -= sum(map(object_records.size_of, changed.values()))
+        for key, values in changed.items():
+            self._at_pass.setdefault(key, {}).update(values)
+
+    def _standing_alone(self, wanted: Record, objects: Mapping[str, Any]) -> dict[str, Any]:
+        changed = self._again(wanted, objects, arrays := dict[str, bytes]())
         texts = {name: base64.b64encode(content).decode() for name, content in arrays.items()}
-        return {"changed": kept, "arrays": texts}
+        return {"changed": changed, "arrays": texts}
 
     @contextmanager
     def as_for(self, trace: Mapping[str, Any]) -> Iterator[None]:
         """For a block that makes that trace again."""
-        changed, before = trace["changed"], self._look(only=trace["changed"].__contains__)
+        changed, arrays = _apart(trace)
         with self._undone(lambda key, name: name in changed.get(key, ())):
-            self.load(changed, {k: base64.b64decode(x) for k, x in trace["arrays"].items()})
+            self.load(changed, arrays)
             yield
-        for key in changed.keys() & self._known.keys():
-            for name in changed[key].keys() - before.get(key, {}).keys():
-                with suppress(AttributeError):
-                    delattr(self._known[key], name)
 
     @property
     def has_changed_the_model(self) -> bool:
         return bool(_changes(self._look(only=_is_in_model), self._begun))
 
-    def hidden(self) -> str | None:
+    def hidden(self, *, has_ended: bool) -> str | None:
         """Why no save could bring it back, if so."""
         if not self._hidden:
             self._data.drop_changed(of_the_input := functools.cache(self._held_by_the_input))
-            for key, thing in self._unsaveable.changed(self._objects(), self._is_whole):
+            changed = self._unsaveable.changed(self._objects(), self._is_whole, has_ended=has_ended)
+            for key, thing in changed:
                 if id(thing) not in of_the_input():
                     self._hidden = f"no save can hold what a callback has done to {_in_words(key)}"
                     break
@@ -146,11 +177,21 @@ class ScriptState:
 
     @contextmanager
     def _undone(self, is_wanted: Callable[[str, str], bool]) -> Iterator[None]:
-        wanted = _only(self._look(objects := self._objects()), is_wanted)
-        before = self._again(wanted, objects, arrays := dict[str, Any]())
+        look = self._look(objects := self._objects())
+        before = self._again(_only(look, is_wanted), objects, arrays := dict[str, Any]())
         yield
-        changed = _changes(before, self._look(only=before.__contains__))
+        now = self._look(only=look.__contains__)
+        made = _only(now, lambda key, name: name not in look[key] and key in self._known)
+        changed = _changes(before, now)
+        for key, own in _only(made, is_wanted).items():
+            changed.setdefault(key, {}).update(dict.fromkeys(own, DELETED))
         object_records.load(changed, objects, before, arrays)
+
+    def _differences(self, objects: Mapping[str, Any], before: Record) -> Record:
+        now = self._look(objects)
+        for key in now.keys() & before.keys():
+            now[key] |= dict.fromkeys(before[key].keys() - now[key].keys(), DELETED)
+        return _changes(now, before)
 
     def _held_by_the_input(self) -> Mapping[int, Any]:
         """That is brought back by reading it again."""
@@ -160,7 +201,7 @@ class ScriptState:
     def _adopt(self, objects: Mapping[str, Any]) -> None:
         self._known |= objects
         self._names |= {id(thing): key for key, thing in objects.items()}
-        self._unsaveable.note(objects.values())
+        self._unsaveable.note(objects.values(), is_lasting=True)
 
     def _is_whole(self, thing: Any) -> bool:
         return thing in self._data or id(thing) in self._closed
@@ -203,11 +244,13 @@ class ScriptState:
     ) -> Record:
         """Those parts of a look, with the contents of their arrays."""
         reader = self._reader(objects)
-        return {key: reader.read(objects[key], arrays, own) for key, own in wanted.items()}
+        return {key: own | reader.read(objects[key], arrays, own) for key, own in wanted.items()}
 
     def _reader(self, objects: Mapping[str, Any]) -> object_records.ObjectReader:
         skipped = [*self._readers, *(each for each in objects.values() if each in self._data)]
-        return object_records.ObjectReader(objects, skipped, _variables_of(self._model))
+        return object_records.ObjectReader(
+            objects, self._names, skipped, _variables_of(self._model)
+        )
 
 
 def without_iterators(record: Record) -> Record:
@@ -236,6 +279,22 @@ def _changes(now: Record, before: Record) -> Record:
 def _only(record: Record, is_wanted: Callable[[str, str], bool]) -> Record:
     chosen = {k: {x: own[x] for x in own if is_wanted(k, x)} for k, own in record.items()}
     return {key: own for key, own in chosen.items() if own}
+
+
+def _constants(record: Record) -> Record:
+    return _only(record, lambda _, name: name not in (CONTENTS, PLACE))
+
+
+def _within(room: int, record: Record) -> Record:
+    kept = {}
+    for key, own in record.items():
+        if (size := object_records.size_of(own)) <= room:
+            kept[key], room = own, room - size
+    return kept
+
+
+def _apart(alone: Mapping[str, Any]) -> tuple[Record, dict[str, bytes]]:
+    return alone["changed"], {name: base64.b64decode(x) for name, x in alone["arrays"].items()}
 
 
 def _variables_of(model: Any) -> Iterable[Any]:

@@ -20,13 +20,17 @@ class Unsaveable:
     def __init__(self) -> None:
         # By id: each object that a restart makes by itself, and how it is then.
         self._made: dict[int, tuple[Any, Any]] = {}
+        # Those that it makes without `on_train_begin`, which a finished call does not repeat.
+        self._lasting: set[int] = set()
 
-    def note(self, objects: Iterable[Any]) -> None:
+    def note(self, objects: Iterable[Any], *, is_lasting: bool) -> None:
         for thing in objects:
+            if is_lasting:
+                self._lasting.add(id(thing))
             self._made[id(thing)] = thing, _state_of(thing)
 
     def changed(
-        self, objects: Mapping[str, Any], is_whole: Callable[[Any], bool]
+        self, objects: Mapping[str, Any], is_whole: Callable[[Any], bool], *, has_ended: bool
     ) -> Iterator[tuple[str, Any]]:
         """With their keys."""
         needed = {
@@ -35,6 +39,11 @@ class Unsaveable:
         for key, thing in objects.items():
             if id(thing) not in self._made:
                 if id(thing) in needed or _is_state(thing):
+                    yield key, thing
+            elif has_ended and id(thing) not in self._lasting:
+                is_a_weight = id(thing) in needed and isinstance(thing, keras.Variable)
+                has_changed = self._made[id(thing)][1] != _state_of(thing)
+                if is_a_weight or has_changed:
                     yield key, thing
             elif iterators.place_of(thing) is None and self._made[id(thing)][1] != _state_of(thing):
                 yield key, thing
