@@ -422,6 +422,15 @@ def callback_that_steers_a_py_dataset():
 
 
 @kind
+def callback_that_puts_back_what_it_has_steered():
+    Config.level, SCALES["x"] = 0.0, 1.0
+    model, data = dense(), Batches(lambda _: Config.level)
+    reset = keras.callbacks.LambdaCallback(on_train_end=lambda _: setattr(Config, "level", 0.0))
+    fit(model, data, callbacks=[at_each("on_epoch_end", fading), reset], epochs=2, stop=0)
+    return fit(model, data, stop=14)
+
+
+@kind
 def callback_that_steers_a_generator():
     def batches():
         while True:

@@ -146,6 +146,8 @@ class ScriptState:
         self._room -= sum(map(object_records.size_of, changed.values()))
         for key, values in changed.items():
             self._at_pass.setdefault(key, {}).update(values)
+            # A replay leaves them so, even if they go back to their start.
+            self._given.setdefault(key, {}).update(dict.fromkeys(values, UNKNOWN))
 
     def _standing_alone(self, wanted: Record, objects: Mapping[str, Any]) -> dict[str, Any]:
         changed = self._again(wanted, objects, arrays := dict[str, bytes]())
