@@ -58,7 +58,7 @@ def walk(
     return found
 
 
-class Reached(NamedTuple):
+class ReachedObjects(NamedTuple):
     ids: set[int]
     # Of the global and enclosing variables.
     names: set[str]
@@ -68,13 +68,15 @@ class Reached(NamedTuple):
         return id(owner) in self.ids or (is_a_scope and name in self.names)
 
 
-def reached_from(held: Iterable[Any], is_whole: Callable[[Any], bool]) -> Reached:
+def reached_from(held: Iterable[Any], is_whole: Callable[[Any], bool]) -> ReachedObjects:
     """What the script's code among these objects can come to."""
     own = [x for x in held if is_own(x if isinstance(x, FunctionType) else type(x))]
     roots = (("", each) for each in own)
     found = walk(roots, lambda _, x: str(id(x)), lambda x: is_whole(x) and not is_own(type(x)))
     functions = (each for each in found.values() if isinstance(each, FunctionType))
-    return Reached(set(map(int, found)), {name for x in functions for name in attributes_of(x)})
+    return ReachedObjects(
+        set(map(int, found)), {name for x in functions for name in attributes_of(x)}
+    )
 
 
 def follow(thing: Any, steps: Iterable[str]) -> Any:
