@@ -60,13 +60,13 @@ def _checksum(thing: Any) -> int | None:
     pieces: list[int] = []
     file = SimpleNamespace(write=lambda piece: pieces.append(crc64.xz(piece)))
     try:
-        _Pickler(file).dump(thing)
+        _DataPickler(file).dump(thing)
     except (pickle.PickleError, RecursionError, RuntimeError):
         return None
     return hash(tuple(pieces))
 
 
-class _Pickler(pickle.Pickler):
+class _DataPickler(pickle.Pickler):
     """What it writes is never loaded."""
 
     def reducer_override(self, value: Any) -> Any:

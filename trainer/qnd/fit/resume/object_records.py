@@ -30,7 +30,7 @@ DELETED, UNKNOWN = {"deleted": True}, {"unknown": True}
 _COLLECTIONS = (collections.defaultdict, collections.OrderedDict, collections.Counter)
 
 
-class _MissingError(Exception):
+class _NotMadeError(Exception):
     pass
 
 
@@ -94,7 +94,7 @@ def load(wanted: Record, objects: dict[str, Any], whole: Record, arrays: Mapping
             if key in made:
                 return objects[key]
             if not key.endswith(LATER):
-                raise _MissingError
+                raise _NotMadeError
             objects[key] = _make(kind, whole.get(key, {}), arrays)
             made.add(key)
             # At once, since a layer keeps only a copy of a list that it is given.
@@ -107,7 +107,7 @@ def load(wanted: Record, objects: dict[str, Any], whole: Record, arrays: Mapping
                 if value == DELETED:
                     _delete(objects[key], name)
                 continue
-            with suppress(_MissingError):
+            with suppress(_NotMadeError):
                 decoded = callback_state.decode(value, arrays, find)
                 if _is_a_copy(value) and name not in (CONTENTS, ITEMS, *object_graph.GIVEN):
                     callback_state.assign(objects[key], name, decoded)
@@ -183,7 +183,7 @@ def _make(kind_name: str, saved: Mapping[str, Any], arrays: Mapping[str, Any]) -
             return kind()
         return base.__new__(kind if kind and object_graph.is_own(kind) else base)
     if not (kind and object_graph.can_be_made(kind)):
-        raise _MissingError
+        raise _NotMadeError
     return (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
 
 
@@ -191,5 +191,5 @@ def _generator(kind: Any, state: Any) -> Any:
     if kind is np.random.Generator:
         return kind(getattr(np.random, state["bit_generator"])(0))
     if kind not in (random.Random, np.random.RandomState):
-        raise _MissingError
+        raise _NotMadeError
     return kind(0)
