@@ -563,7 +563,8 @@ def callback_of_a_model_that_is_built_late():
         model.scale *= 0.9
 
     model = Late()
-    model.compile("adam", "mse")
+    # Adam would magnify the rounding errors that are the only gradient of a lone token's query.
+    model.compile(keras.optimizers.SGD(momentum=0.5), "mse")
     return [*fit(model, callbacks=[at_each("on_train_batch_end", shrink)]), [model.scale]]
 
 
