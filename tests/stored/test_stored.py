@@ -133,20 +133,33 @@ def test_a_stored_loop_goes_on_after_its_last_step(tmp_path):
     assert json.loads((output / "files/found.json").read_text()) == [1.5, 3, 7.5, 22.5, 78.75]
 
 
-@pytest.mark.parametrize("sample", ["fit-format-1", "fit-format-2", "fit-format-3"])
-def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sample):
-    """The others were made in the same way as the first, by a later qnd."""
-    output = shutil.copytree(HERE / sample, tmp_path / "output")
+@pytest.fixture
+def resume_as_plain_python(tmp_path, monkeypatch):
+    """For a sample that was stopped at step 5. Gives the leader and the output."""
 
-    with Tasks(tmp_path) as tasks:
-        job = start_fit(tasks, HERE / "fit_script.py", output=output)
-        monkeypatch.chdir(tmp_path)
-        expected = runpy.run_path(str(HERE / "fit_script.py"))["found"]
-        master = succeed(job)
+    def resume(sample, script):
+        output = shutil.copytree(HERE / sample, tmp_path / "output")
+
+        with Tasks(tmp_path) as tasks:
+            job = start_fit(tasks, HERE / script, output=output)
+            monkeypatch.chdir(tmp_path)
+            expected = runpy.run_path(str(HERE / script))["found"]
+            master = succeed(job)
+
+        assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
+        found = json.loads((output / "files/found.json").read_text())
+        assert found == pytest.approx(expected, 1e-5)
+        return master, output
+
+    return resume
+
+
+@pytest.mark.parametrize("sample", ["fit-format-1", "fit-format-2", "fit-format-3"])
+def test_a_stored_fit_goes_on_to_plain_pythons_result(resume_as_plain_python, sample):
+    """The others were made in the same way as the first, by a later qnd."""
+    master, output = resume_as_plain_python(sample, "fit_script.py")
 
     assert "fit number 1 had finished before" in master.log
-    assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
-    assert json.loads((output / "files/found.json").read_text()) == pytest.approx(expected, 1e-5)
     assert str(master.result.metrics_source) == "fit 2, epoch 3, validation data"
     if (history := HERE / sample / HISTORY_FILE).exists():
         before, now = (json.loads(x.read_text())["rows"] for x in (history, output / HISTORY_FILE))
@@ -154,18 +167,9 @@ def test_a_stored_fit_goes_on_to_plain_pythons_result(tmp_path, monkeypatch, sam
 
 
 @pytest.mark.parametrize("sample", ["objects-format-4", "objects-format-5"])
-def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(tmp_path, monkeypatch, sample):
+def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(resume_as_plain_python, sample):
     """The second holds a dict by its entries."""
-    output = shutil.copytree(HERE / sample, tmp_path / "output")
-
-    with Tasks(tmp_path) as tasks:
-        job = start_fit(tasks, HERE / "objects_script.py", output=output)
-        monkeypatch.chdir(tmp_path)
-        expected = runpy.run_path(str(HERE / "objects_script.py"))["found"]
-        master = succeed(job)
-
-    assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
-    assert json.loads((output / "files/found.json").read_text()) == pytest.approx(expected, 1e-5)
+    resume_as_plain_python(sample, "objects_script.py")
 
 
 def test_stored_predictions_are_finished_and_their_origin_is_kept(tmp_path):

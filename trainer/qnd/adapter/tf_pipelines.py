@@ -110,10 +110,15 @@ def taken_off(dataset: Any) -> tuple[Any, Stage] | None:
     """What its last stage reads, and what puts that stage on another dataset."""
     if noted := vars(dataset).get(_STAGE):
         return noted  # type: ignore[no-any-return]
-    if map_function(dataset):
-        return dataset._input_dataset, lambda x: _put_on(x, dataset, _mapped(dataset, x))
-    stage = batching(dataset) or passing_on(dataset)
+    stage = _last_stage(dataset)
     return stage and (tf_datasets.inputs_of(dataset)[0], stage)
+
+
+def _last_stage(dataset: Any) -> Stage | None:
+    """If it can be put on another dataset with no new trace of the script's code."""
+    if map_function(dataset):
+        return lambda other: _put_on(other, dataset, _mapped(dataset, other))
+    return batching(dataset) or passing_on(dataset)
 
 
 def bytes_behind(dataset: Any) -> int:
@@ -180,9 +185,7 @@ def with_new_shuffles(dataset: Any) -> Any:
         return _put_on(other, dataset, _shuffled(dataset, other, tf.raw_ops.DummySeedGenerator()))
     if _is(dataset, "_OptionsDataset"):
         return other.with_options(dataset.options())
-    if map_function(dataset):
-        return _put_on(other, dataset, _mapped(dataset, other))
-    stage = batching(dataset) or passing_on(dataset)
+    stage = _last_stage(dataset)
     return stage and stage(other)
 
 
