@@ -110,8 +110,11 @@ def driver(tmp_path_factory):
     [
         (True, None, [0.5, 3000]),
         (True, "1", [0.75, 2000]),
-        (True, "GPU-0,GPU-1", [0.5, 2000]),
-        (True, "MIG-2", [None, 3000]),
+        (True, "GPU-0a-0b,GPU-1a-1b", [0.5, 2000]),
+        (True, "GPU-1a", [0.75, 2000]),
+        (True, "GPU-", [None, None]),
+        (True, "0,-1,1", [0.25, 1000]),
+        (True, "MIG-2a-2b", [None, 3000]),
         (True, "", [None, None]),
         (True, "7", [None, None]),
         (False, "0", [None, None]),

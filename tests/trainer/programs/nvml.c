@@ -1,5 +1,5 @@
 /* Three devices, of which the last is a MIG slice. A handle is its number, plus one. */
-#include <stdlib.h>
+#include <string.h>
 
 enum { SUCCESS, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3 };
 
@@ -11,8 +11,17 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
   return index < 3 ? SUCCESS : INVALID_ARGUMENT;
 }
 
+static const char *UUIDS[] = {"GPU-0a-0b", "GPU-1a-1b", "MIG-2a-2b"};
+
+int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
+  strncpy(uuid, UUIDS[handle - 1], size);
+  return SUCCESS;
+}
+
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
-  return nvmlDeviceGetHandleByIndex_v2(atoi(uuid + 4), handle);
+  for (*handle = 1; *handle <= 3; ++*handle)
+    if (!strcmp(uuid, UUIDS[*handle - 1])) return SUCCESS;
+  return INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetUtilizationRates(long handle, unsigned *gpu_and_memory) {
@@ -21,9 +30,11 @@ int nvmlDeviceGetUtilizationRates(long handle, unsigned *gpu_and_memory) {
   return handle == 3 ? NOT_SUPPORTED : SUCCESS;
 }
 
-int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
-  total_free_used[0] = 8000;
-  total_free_used[2] = 1000 * handle;
-  total_free_used[1] = total_free_used[0] - total_free_used[2];
+int nvmlDeviceGetMemoryInfo_v2(long handle, unsigned long long *fields) {
+  enum { TOTAL = 1, RESERVED, FREE, USED };
+  fields[TOTAL] = 8000;
+  fields[RESERVED] = 480;
+  fields[USED] = 1000 * handle;
+  fields[FREE] = fields[TOTAL] - fields[RESERVED] - fields[USED];
   return SUCCESS;
 }
