@@ -58,7 +58,7 @@ def follow(jobs: Sequence[qnd_client.Job], budget: float) -> list[tuple[int, flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--searches", type=int, default=3, help="each draws other values")
+    parser.add_argument("--searches", type=int, default=5, help="each draws other values")
     options = parser.parse_args()
     figures = Figures(options.searches)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):

@@ -39,9 +39,9 @@ def begin(draft: PlanBuilder, siblings: Siblings) -> None:
         return
     status.trial = status.trial or Trial()
     if is_open:
-        from qnd_api import search  # Optuna takes a second to load.
+        from qnd_api.search import study  # Optuna takes a second to load.
 
-        drawn = search.draw(draft.job, goal, others)
+        drawn = study.draw(draft.job, goal, others)
         status.trial.values += [f"{name}={x}" for name, x in drawn.items() if name not in known]
 
 
@@ -62,9 +62,9 @@ def prune_if_hopeless(draft: PlanBuilder, siblings: Siblings) -> bool:
     leader = draft.current().get(draft.spec.leader.name)
     if curve == before or not (sweep.prune and leader and leader.running) or draft.spec.suspend:
         return False
-    from qnd_api import search
+    from qnd_api.search import study
 
-    if not search.is_hopeless(curve, goal, siblings()):
+    if not study.is_hopeless(curve, goal, siblings()):
         return False
     message = f"its {early.metric} was behind the median of the earlier trials"
     completion.end(draft, Phase.SUCCEEDED, PRUNED, f"{message} at step {status.metrics_step}")

@@ -23,6 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from qnd_api.job import TFQndJob
 from qnd_api.metrics import Goal
+from qnd_api.search.sampler import ImprovementSampler, Space
 from qnd_api.spec import SearchAxis
 from qnd_api.status import PRUNED, Phase
 
@@ -33,8 +34,6 @@ _DIGITS = 4
 # In a small space, a draw may repeat another trial's.
 _DRAWS = 20
 
-Space = dict[str, BaseDistribution]
-
 
 def draw(job: TFQndJob, goal: Goal, others: Sequence[TFQndJob]) -> dict[str, str]:
     """A value for each name that the job searches."""
@@ -42,9 +41,7 @@ def draw(job: TFQndJob, goal: Goal, others: Sequence[TFQndJob]) -> dict[str, str
     seed = zlib.crc32(job.metadata.name.encode())
     taken = [_values(other, space) for other in others if other.status.phase != Phase.FAILED]
     with _quiet():
-        sampler = optuna.samplers.TPESampler(
-            n_startup_trials=RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=seed
-        )
+        sampler = ImprovementSampler(space, n_startup_trials=RANDOM_TRIALS, seed=seed)
         study = _study(goal, space, others, sampler=sampler)
         for number in range(_DRAWS):
             if number == _DRAWS // 2:

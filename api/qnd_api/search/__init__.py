@@ -1,0 +1,1 @@
+"""How a sweep draws the values of its trials, and which trials it prunes."""
