@@ -137,7 +137,7 @@ def test_a_stored_loop_goes_on_after_its_last_step(tmp_path):
 def resume_as_plain_python(tmp_path, monkeypatch):
     """For a sample that was stopped at step 5. Gives the leader and the output."""
 
-    def resume(sample, script):
+    def resume(sample, script, warnings=0):
         output = shutil.copytree(HERE / sample, tmp_path / "output")
 
         with Tasks(tmp_path) as tasks:
@@ -146,7 +146,7 @@ def resume_as_plain_python(tmp_path, monkeypatch):
             expected = runpy.run_path(str(HERE / script))["found"]
             master = succeed(job)
 
-        assert (master.result.resumed_from, "qnd: warning" in master.log) == (5, False)
+        assert (master.result.resumed_from, master.log.count("qnd: warning")) == (5, warnings)
         found = json.loads((output / "files/found.json").read_text())
         assert found == pytest.approx(expected, 1e-5)
         return master, output
@@ -170,6 +170,31 @@ def test_a_stored_fit_goes_on_to_plain_pythons_result(resume_as_plain_python, sa
 def test_what_a_callback_had_changed_comes_back_from_a_stored_fit(resume_as_plain_python, sample):
     """The second holds a dict by its entries."""
     resume_as_plain_python(sample, "objects_script.py")
+
+
+@pytest.mark.parametrize("sample", ["keras-3.10-in-origin", "keras-3.10-in-save"])
+def test_a_stored_fit_outlives_an_upgrade_of_keras(resume_as_plain_python, sample):
+    """The name says where the sample tells of its version."""
+    master, _ = resume_as_plain_python(sample, "upgrade_script.py", warnings=1)
+
+    assert "going on from saves of Keras 3.10.0 on Python 3.11" in master.log
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [("Dense(2", "Dense(3", "model"), ("linspace(-1", "linspace(-2", "data")],
+)
+@pytest.mark.thorough(after=1)
+def test_an_upgrade_of_keras_hides_no_change_that_can_still_be_seen(tmp_path, old, new, part):
+    output = shutil.copytree(HERE / "keras-3.10-in-save", tmp_path / "output")
+    script = tmp_path / "upgrade_script.py"
+    script.write_text((HERE / script.name).read_text().replace(old, new))
+
+    with Tasks(tmp_path) as tasks:
+        master = start_fit(tasks, script, output=output, env={"QND_RESUME": "1"})["master-0"]
+
+        assert master.wait() != 0
+    assert f"(its {part}): undo that" in master.log
 
 
 def test_stored_predictions_are_finished_and_their_origin_is_kept(tmp_path):

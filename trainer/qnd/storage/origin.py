@@ -1,5 +1,6 @@
 """`origin.json`: what has made an output, for each run that differed from the one before."""
 
+import functools
 import json
 import os
 import platform
@@ -36,15 +37,14 @@ def record(folder: str, cluster: Cluster, arguments: Sequence[str] | None = None
         "arguments": [word for word in words[1:] if not word.startswith(_ADDED)],
         "program": os.path.basename(words[0]) if words else "",
         "tasks": dict(Counter(task.role for task in cluster.addresses or [cluster.task])),
-        "versions": _versions(),
+        "versions": versions(),
     }
     with suppress(TypeError, ValueError):
         run |= json.loads(os.environ.get(variables.ORIGIN, "{}"))
     if path := os.environ.get(variables.REQUIREMENTS):
         run["requirements"] = json.loads(Path(path).read_bytes())
-    stored = _FILE.read(folder) or {"format": _FORMAT, "runs": []}
-    if not (isinstance(stored, dict) and stored.get("format") == _FORMAT):
-        return  # The user's own, or a later release's.
+    if not (stored := _read(folder)):
+        return
     last = {key: value for key, value in (stored["runs"] or [{}])[-1].items() if key != "time"}
     if run == last:
         return
@@ -61,11 +61,23 @@ def record(folder: str, cluster: Cluster, arguments: Sequence[str] | None = None
     _FILE.write(folder, stored)
 
 
+def versions_in(folder: str) -> list[dict[str, str]]:
+    """Of each run so far."""
+    return [run["versions"] for run in (_read(folder) or {}).get("runs", ())]
+
+
+def _read(folder: str) -> dict[str, Any] | None:
+    """None if the file is the user's own, or a later release's."""
+    stored = _FILE.read(folder) or {"format": _FORMAT, "runs": []}
+    return stored if isinstance(stored, dict) and stored.get("format") == _FORMAT else None
+
+
 def _flags(setting: dict[str, str]) -> str:
     return " ".join(f"--{flag}={value}" for flag, value in setting.items())
 
 
-def _versions() -> dict[str, str]:
+@functools.cache
+def versions() -> dict[str, str]:
     found = {
         "python": platform.python_version(),
         "tensorflow": tf.__version__,

@@ -21,6 +21,7 @@ from qnd.fit.workdir import write_hooks
 from qnd.fit.worker_group import SyncPoint, WorkerGroup, first_to_differ
 from qnd.process import logs
 from qnd.process.errors import UserError
+from qnd.storage import origin
 
 _PRIMITIVE = (bool, int, float, str, type(None))
 # How Keras stores a lambda, in whichever form of config. It holds the path of its file.
@@ -30,6 +31,9 @@ _ARGUMENTS = (
     *("batch_size", "initial_epoch", "steps_per_epoch", "shuffle", "class_weight"),
     *("validation_split", "validation_steps", "validation_freq"),
 )
+# Each Keras has other settings for these, and each Python other code for a lambda.
+_CONFIGURED = ("model", "optimizer", "loss")
+_FIRST_BATCH = "the first batch"
 
 
 class Fingerprint:
@@ -89,18 +93,23 @@ class Fingerprint:
                 f"{group.name(odd)} has built another model than {group.name(0)}: have the script "
                 "build the same in every task"
             )
-        first = checksums.of_batch(batch)
-        self._parts["data"] = [steps, _is_arrays(self._arguments["x"]) and first]
+        first, are_arrays = checksums.of_batch(batch), _is_arrays(self._arguments["x"])
+        self._parts["data"] = [steps, are_arrays and first]
         # These may differ with no harm done: a fix further down, or random augmentation.
-        self._clues = {SCRIPT: script, "the first batch": first}
+        self._clues = {SCRIPT: script, _FIRST_BATCH: first}
         if not saved:
             return
         description = self._description()
         if self._is_same_job and saved.get("steps", ...) == steps:
             # What a model has predicted, say, is rounded in another way on other tasks.
             del description["data"]
-        self._check_unchanged(description)
         changed = [name for name, clue in self._clues.items() if saved["clues"][name] != clue]
+        has_same_rows = saved.get("sources", self._sources) == self._sources
+        if _FIRST_BATCH in changed and has_same_rows and self._comes_from_other_libraries():
+            changed.remove(_FIRST_BATCH)
+            if "data" in description:
+                description["data"] = [steps, are_arrays and saved["clues"][_FIRST_BATCH]]
+        self._check_unchanged(description)
         if changed and not self._is_same_job:
             logs.warn(
                 f"fit number {self._number} goes on from its save, despite a change in "
@@ -122,6 +131,8 @@ class Fingerprint:
             "sources": self._sources,
             "steps": self._parts["data"][0],
             "epochs": self._arguments["epochs"],
+            "versions": origin.versions(),
+            "shapes": _digest(self._shapes()),
         }
 
     def _description(self) -> dict[str, Any]:
@@ -140,6 +151,10 @@ class Fingerprint:
             if saved["description"].get(name)
             not in map(_digest, (portable(part, self._root), part))
         ]
+        if set(changed) & set(_CONFIGURED) and self._comes_from_other_libraries():
+            changed = [name for name in changed if name not in _CONFIGURED]
+            if "model" in parts and saved.get("shapes") not in (None, _digest(self._shapes())):
+                changed.append("model")
         epochs = self._arguments["epochs"]
         if epochs < saved["epochs"] and (
             saved["stage"] == Stage.RETURN or epochs <= saved["epoch"]
@@ -147,6 +162,22 @@ class Fingerprint:
             changed.append("epochs")
         if changed:
             raise self._changed(changed)
+
+    def _comes_from_other_libraries(self) -> bool:
+        """For a save that differs in what those decide. If so, it says what cannot be checked."""
+        # Earlier formats name none, and may come from any run of the output.
+        if own := self._saved.get("versions"):
+            used = [own]
+        else:
+            with write_hooks.paused():
+                used = origin.versions_in(self._output_dir)
+        now = _libraries(origin.versions())
+        if other := next((each for each in map(_libraries, used) if each != now), None):
+            logs.warn_once(
+                f"going on from saves of {other}, which has other defaults and may shuffle "
+                "otherwise. If the model's settings have changed too, give --fresh"
+            )
+        return bool(other)
 
     def _changed(self, parts: list[str]) -> UserError:
         return UserError(
@@ -160,6 +191,10 @@ def gets_more_epochs(saved: Mapping[str, Any], arguments: Mapping[str, Any]) -> 
     """Whether a call that had returned would train on. Not if a callback had stopped it."""
     has_ended = saved["stage"] == Stage.RETURN and not saved["stops"]
     return bool(has_ended and arguments["epochs"] > saved["epochs"])
+
+
+def _libraries(versions: Mapping[str, str]) -> str:
+    return f"Keras {versions['keras']} on Python {versions['python'].rpartition('.')[0]}"
 
 
 def _is_arrays(data: Any) -> bool:
