@@ -47,6 +47,7 @@ STARTS_AGAIN = {
         *("with_a_generator", "with_an_iterator", "with_an_endless_shuffles_iterator"),
         *("that_makes_an_activation", "that_gathers_objects_of_a_library"),
         *("that_changes_a_frame", "that_builds_a_layer"),
+        *("that_replaces_a_librarys_transform", "that_adds_a_function_to_an_input"),
     )
 }
 # Those whose input is read again from its start.
@@ -54,6 +55,8 @@ READ_AGAIN = {
     *("py_dataset_with_hidden_state", "generator", "dataset_with_a_random_layer"),
     *("dataset_from_a_generator", "dataset_that_repeats", "endless_validation"),
     *("callback_that_shares_an_object_with_a_generator", "callback_that_steers_a_generator"),
+    *("callback_that_tunes_a_librarys_transform", "callback_that_tunes_a_helper_with_state"),
+    *("callback_that_replaces_a_helper", "callback_that_tunes_an_image_data_generator"),
 }
 
 
@@ -442,6 +445,77 @@ def callback_that_steers_a_generator():
     spec = tf.TensorSpec([7, 3]), tf.TensorSpec([7, 1])
     data = tf.data.Dataset.from_generator(batches, output_signature=spec).take(4)
     return fit(dense(), data, callbacks=[at_each("on_epoch_end", fading)], stop=11)
+
+
+def with_helper(helper, change, use=lambda helper: helper(0.5)):
+    """The callback comes to it only through the input."""
+    data = Batches(lambda own: use(own.helper))
+    data.helper = helper
+    found = fit(dense(), data, callbacks=[at_each("on_epoch_end", lambda _: change(data))])
+    return [*found, [use(data.helper)]]
+
+
+@kind
+def callback_that_tunes_a_librarys_transform():
+    def change(data):
+        data.helper[0].coef = data.helper[0].coef / 2
+
+    return with_helper([np.polynomial.Polynomial([1, 1])], change, lambda helper: helper[0](0.5))
+
+
+@kind
+def callback_that_tunes_a_helper_with_state():
+    class Shake:
+        level, own = 1.0, random.Random(1)
+
+        def __call__(self, x):
+            return x * self.level * self.own.random()
+
+    return with_helper(Shake(), lambda data: setattr(data.helper, "level", data.helper.level / 2))
+
+
+@kind
+def callback_that_tunes_an_inputs_layer():
+    def change(data):
+        data.helper.stddev /= 2
+
+    def use(layer):
+        return layer(np.zeros(1), training=True).numpy()[0]
+
+    return with_helper(layers.GaussianNoise(1.0), change, use)
+
+
+@kind
+def callback_that_replaces_a_helper():
+    def change(data):
+        data.helper = Meter(data.helper.total + 0.1)
+
+    return with_helper(Meter(), change, lambda helper: helper.total)
+
+
+@kind
+def callback_that_replaces_a_librarys_transform():
+    def change(data):
+        data.helper /= 2
+
+    return with_helper(np.polynomial.Polynomial([1, 1]), change)
+
+
+@kind
+def callback_that_adds_a_function_to_an_input():
+    def change(data):
+        data.helper.append(lambda: 0.1)
+
+    return with_helper([lambda: 0.2], change, lambda helper: sum(each() for each in helper))
+
+
+@kind
+def callback_that_tunes_an_image_data_generator():
+    images = tf.keras.preprocessing.image.ImageDataGenerator(rescale=1.0)
+    model = keras.Sequential([keras.Input([1, 3, 1]), layers.Flatten(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fade = at_each("on_epoch_end", lambda _: setattr(images, "rescale", images.rescale / 2))
+    return fit(model, images.flow(X.reshape(-1, 1, 3, 1), Y, 8, seed=1), callbacks=[fade])
 
 
 @kind

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import io
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,9 @@ _NAMESPACES = (
     keras.optimizers.schedules.LearningRateSchedule,
 )
 _KERAS_SETTINGS = (keras.Layer, keras.Metric, keras.Optimizer, keras.Loss)
+_IMAGE_GENERATOR: type = tf.keras.preprocessing.image.ImageDataGenerator
+# A longer collection in an input is its data.
+_MAX_HELPERS = 100
 # What Keras gives each callback anew, and the contexts that TensorBoard has entered.
 GIVEN = ("params", "_model", "_prev_summary_state")
 OUTPUTS = ("csv_file", "writer")
@@ -38,7 +42,7 @@ def walk(
 ) -> dict[str, Any]:
     """Each object that can change and has a `name` for its first path, by that name.
 
-    It does not look into one that `is_whole`.
+    Of one that `is_whole` it follows only the `helpers_of` an input.
     """
     found: dict[str, Any] = {}
     seen: dict[int, Any] = {}
@@ -52,9 +56,8 @@ def walk(
             is_fixed = isinstance(thing, tuple | frozenset | tf.Tensor)
             if (is_closed or not is_fixed) and (key := name(path, thing)):
                 found[path := key] = thing
-            if not is_closed:
-                parts = (each for each in _parts_of(thing) if type(each[1]) not in PLAIN)
-                pending += ((f"{path}/{key}", part) for key, part in parts)
+            parts = helpers_of(thing).items() if is_closed else _parts_of(thing)
+            pending += ((f"{path}/{key}", x) for key, x in parts if type(x) not in PLAIN)
     return found
 
 
@@ -69,9 +72,12 @@ class ReachedObjects(NamedTuple):
 
 
 def reached_from(held: Iterable[Any], is_whole: Callable[[Any], bool]) -> ReachedObjects:
-    """What the script's code among these objects can come to."""
-    own = [x for x in held if is_own(x if isinstance(x, FunctionType) else type(x))]
-    roots = (("", each) for each in own)
+    """What the script's code and the transforms among these objects can come to."""
+    roots = (
+        ("", x)
+        for x in held
+        if is_own(x if type(x) is FunctionType else type(x)) or is_a_transform(x)
+    )
     found = walk(roots, lambda _, x: str(id(x)), lambda x: is_whole(x) and not is_own(type(x)))
     functions = (each for each in found.values() if isinstance(each, FunctionType))
     return ReachedObjects(
@@ -100,7 +106,7 @@ def is_an_array(thing: Any) -> bool:
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
-    """Those that the script's code may change. A library's other objects have none."""
+    """Those that the script's code may change. Most objects of a library have none."""
     if isinstance(thing, FunctionType):
         return dict(ClosureVariables([thing])) if is_own(thing) else {}
     if isinstance(thing, ClosureVariables):
@@ -124,7 +130,34 @@ def attributes_of(thing: Any) -> dict[str, Any]:
         state: Any = object.__getstate__(thing)
         own, slots = state if isinstance(state, tuple) else (state, {})
         return {**(own or {}), **slots}
+    if is_a_transform(thing):  # The others are mostly caches.
+        return {k: x for k, x in list(vars(thing).items()) if k[0] != "_"}
     return {}
+
+
+def is_a_transform(thing: Any) -> bool:
+    """Whether it is a library's function with settings, such as an augmentation or a schedule."""
+    kind = type(thing)
+    if isinstance(thing, _IMAGE_GENERATOR):
+        return not is_own(kind)
+    if not callable(thing) or isinstance(thing, type) or is_own(kind):
+        return False
+    is_written_in_python = isinstance(inspect.getattr_static(kind, "__call__", None), FunctionType)
+    is_a_frameworks = str(kind.__module__).partition(".")[0] in ("keras", "tensorflow", "qnd")
+    return is_written_in_python and bool(kind.__dictoffset__) and not is_a_frameworks
+
+
+def helpers_of(reader: Any) -> dict[str, Any]:
+    """A `PyDataset`'s attributes that hold objects, such as a transform. It saves the others."""
+    own = attributes_of(reader) if isinstance(reader, keras.utils.PyDataset) else {}
+    return {name: each for name, each in own.items() if _holds_helpers(each)}
+
+
+def _holds_helpers(thing: Any, depth: int = 2) -> bool:
+    if isinstance(thing, COLLECTIONS):
+        is_few = depth > 0 and len(thing) <= _MAX_HELPERS
+        return is_few and any(_holds_helpers(each, depth - 1) for _, each in _parts_of(thing))
+    return not holds_numbers(thing) and (callable(thing) or bool(attributes_of(thing)))
 
 
 def is_own(code: Any) -> bool:

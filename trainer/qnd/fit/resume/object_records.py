@@ -42,7 +42,7 @@ class ObjectReader:
         skipped: Iterable[Any],
         saved: Iterable[Any],
     ) -> None:
-        """It reads nothing of the `skipped`, and not the values of `saved` variables."""
+        """Of the `skipped` it reads only the helpers, and it leaves out the values of `saved` variables."""
         self._known = known
         self._names = {id(thing): key for key, thing in objects.items()}
         self._skipped, self._saved = set(map(id, skipped)), set(map(id, saved))
@@ -71,7 +71,7 @@ class ObjectReader:
 
     def _parts(self, thing: Any) -> dict[str, Any]:
         if id(thing) in self._skipped:
-            return {}
+            return object_graph.helpers_of(thing)
         parts = object_graph.attributes_of(thing)
         if isinstance(thing, dict) and id(thing) in self._known and len(thing) <= _MAX_ENTRIES:
             entries = dict(list(thing.items()))
@@ -132,7 +132,8 @@ def _array_bytes_in(record: Any) -> int:
 
 def _delete(thing: Any, name: str) -> None:
     is_an_output = isinstance(thing, keras.callbacks.Callback) and name in object_graph.OUTPUTS
-    if name.isidentifier() and not is_an_output:
+    # An input's attribute may only have ceased to be a helper.
+    if name.isidentifier() and not (is_an_output or isinstance(thing, keras.utils.PyDataset)):
         with suppress(AttributeError):
             delattr(ClosureVariables([thing]) if isinstance(thing, FunctionType) else thing, name)
 

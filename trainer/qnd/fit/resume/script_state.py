@@ -172,7 +172,9 @@ class ScriptState:
             self._data.drop_changed(of_the_input := functools.cache(self._held_by_the_input))
             changed = self._unsaveable.changed(self._objects(), self._is_whole, has_ended=has_ended)
             for key, thing in changed:
-                if id(thing) not in of_the_input():
+                # A replay brings back what the input has made, which is seldom its own code.
+                is_code = callable(thing) or object_graph.is_a_transform(thing)
+                if is_code or id(thing) not in of_the_input():
                     self._hidden = f"no save can hold what a callback has done to {_in_words(key)}"
                     break
         return self._hidden

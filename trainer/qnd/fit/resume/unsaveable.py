@@ -72,7 +72,7 @@ def _is_state(thing: Any) -> bool:
     """Another library's objects are mostly outputs, or change as they cache."""
     if isinstance(thing, FunctionType):
         return object_graph.is_own(thing)
-    if isinstance(thing, MethodType | functools.partial):
+    if isinstance(thing, MethodType | functools.partial) or object_graph.is_a_transform(thing):
         return True
     if object_graph.is_own(type(thing)):
         return not (_can_be_made(thing) or isinstance(thing, _HOLDERS))
