@@ -48,6 +48,8 @@ STARTS_AGAIN = {
         *("that_makes_an_activation", "that_gathers_objects_of_a_library"),
         *("that_changes_a_frame", "that_builds_a_layer"),
         *("that_replaces_a_librarys_transform", "that_adds_a_function_to_an_input"),
+        *("that_changes_an_inputs_frame", "that_changes_a_generators_frame"),
+        "that_replaces_an_inputs_huge_array",
     )
 }
 # Those whose input is read again from its start.
@@ -57,6 +59,7 @@ READ_AGAIN = {
     *("callback_that_shares_an_object_with_a_generator", "callback_that_steers_a_generator"),
     *("callback_that_tunes_a_librarys_transform", "callback_that_tunes_a_helper_with_state"),
     *("callback_that_replaces_a_helper", "callback_that_tunes_an_image_data_generator"),
+    "callback_that_reads_a_frame_which_its_input_shuffles",
 }
 
 
@@ -507,6 +510,56 @@ def callback_that_adds_a_function_to_an_input():
         data.helper.append(lambda: 0.1)
 
     return with_helper([lambda: 0.2], change, lambda helper: sum(each() for each in helper))
+
+
+def weights_table():
+    import pandas as pd
+
+    return pd.DataFrame({"weight": [1.0, 2.0]})
+
+
+@kind
+def callback_that_changes_an_inputs_frame():
+    def change(data):
+        data.helper["weight"] /= 2
+
+    return with_helper(weights_table(), change, lambda table: table["weight"][0])
+
+
+@kind
+def callback_that_changes_a_generators_frame():
+    table = weights_table()
+
+    def batches():
+        weight = table["weight"][0]
+        yield from ((X[taken] * weight, Y[taken]) for taken in np.arange(28).reshape(4, 7))
+
+    def change(_):
+        table["weight"] /= 2
+
+    spec = tf.TensorSpec([7, 3]), tf.TensorSpec([7, 1])
+    data = tf.data.Dataset.from_generator(batches, output_signature=spec)
+    data = data.apply(tf.data.experimental.assert_cardinality(4))
+    return fit(dense(), data, callbacks=[at_each("on_epoch_end", change)])
+
+
+@kind
+def callback_that_replaces_an_inputs_huge_array():
+    def change(data):
+        data.helper = data.helper / 2
+
+    return with_helper(np.ones(2_200_000), change, lambda array: array[0])
+
+
+@kind
+def callback_that_reads_a_frame_which_its_input_shuffles():
+    class Shuffled(Batches):
+        def on_epoch_end(self):
+            self.table = self.table[::-1].reset_index(drop=True)
+
+    data = Shuffled(lambda own: own.table["weight"][0])
+    data.table = weights_table()
+    return nudged_by(lambda: data.table["weight"][0], "on_epoch_end", data)
 
 
 @kind

@@ -167,7 +167,10 @@ class FitCall:
             self._begin_pass(event)
 
     def in_callback(self, event: str) -> AbstractContextManager[None]:
-        return self._context.shuffles.in_callback(event)
+        noting = self._context.shuffles.in_callback(event)
+        runs_python = self._training.reader.runs_python or self._testing.reader.runs_python
+        is_at_rest = runs_python and "batch" not in event and "test" not in event
+        return self._callbacks.between_epochs(event, noting) if is_at_rest else noting
 
     def _begin_pass(self, event: str) -> None:
         if event in ("on_epoch_begin", "on_test_begin"):

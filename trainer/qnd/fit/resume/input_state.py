@@ -73,6 +73,10 @@ class InputState:
                     yield (key, name), value
 
 
+def can_hold(value: Any) -> bool:
+    return bool(_encoded(value, {}))
+
+
 def _encoded(value: Any, arrays: dict[str, bytes]) -> list[Any]:
     """Empty if it cannot be saved."""
     if isinstance(value, np.ndarray) and value.nbytes > _LARGEST:

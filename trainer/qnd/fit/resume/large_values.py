@@ -25,7 +25,7 @@ class LargeValues:
         return id(thing) in self._unchanged
 
     def add_if_large(self, thing: Any) -> None:
-        if _is_large(thing) and (checksum := _checksum(thing)) is not None:
+        if is_large(thing) and (checksum := _checksum(thing)) is not None:
             self._unchanged[id(thing)] = thing, checksum
 
     def discard(self, thing: Any) -> None:
@@ -34,12 +34,15 @@ class LargeValues:
     def drop_changed(self, others: Callable[[], Container[int]] = tuple) -> None:
         """`others` gives the ids of those that are left as they are if they are huge."""
         for thing, checksum in list(self._unchanged.values()):
-            is_huge = isinstance(thing, np.ndarray) and thing.nbytes > _HUGE
-            if not (is_huge and id(thing) in others()) and _checksum(thing) != checksum:
+            if not (is_huge(thing) and id(thing) in others()) and _checksum(thing) != checksum:
                 self.discard(thing)
 
 
-def _is_large(thing: Any) -> bool:
+def is_huge(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray) and thing.nbytes > _HUGE
+
+
+def is_large(thing: Any) -> bool:
     size, pending = 0, [thing]
     while pending and size <= _LARGE:
         each = pending.pop()

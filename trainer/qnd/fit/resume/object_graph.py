@@ -4,6 +4,7 @@ import argparse
 import functools
 import inspect
 import io
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
@@ -140,7 +141,7 @@ def is_a_transform(thing: Any) -> bool:
     kind = type(thing)
     if isinstance(thing, _IMAGE_GENERATOR):
         return not is_own(kind)
-    if not callable(thing) or isinstance(thing, type) or is_own(kind):
+    if not callable(thing) or isinstance(thing, type) or is_own(kind) or is_watched_whole(thing):
         return False
     is_written_in_python = isinstance(inspect.getattr_static(kind, "__call__", None), FunctionType)
     is_a_frameworks = str(kind.__module__).partition(".")[0] in ("keras", "tensorflow", "qnd")
@@ -157,7 +158,20 @@ def _holds_helpers(thing: Any, depth: int = 2) -> bool:
     if isinstance(thing, COLLECTIONS):
         is_few = depth > 0 and len(thing) <= _MAX_HELPERS
         return is_few and any(_holds_helpers(each, depth - 1) for _, each in _parts_of(thing))
-    return not holds_numbers(thing) and (callable(thing) or bool(attributes_of(thing)))
+    is_an_object = callable(thing) or is_watched_whole(thing) or bool(attributes_of(thing))
+    return is_an_object and not holds_numbers(thing)
+
+
+def is_a_table(thing: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return bool(pandas and isinstance(thing, pandas.DataFrame | pandas.Series))
+
+
+def is_watched_whole(thing: Any) -> bool:
+    """A table, an estimator of scikit-learn's, or a configuration."""
+    base, package = sys.modules.get("sklearn.base"), str(type(thing).__module__).partition(".")[0]
+    is_an_estimator = bool(base and isinstance(thing, base.BaseEstimator))
+    return is_a_table(thing) or is_an_estimator or package in ("ml_collections", "omegaconf")
 
 
 def is_own(code: Any) -> bool:

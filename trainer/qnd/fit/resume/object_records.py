@@ -42,7 +42,7 @@ class ObjectReader:
         skipped: Iterable[Any],
         saved: Iterable[Any],
     ) -> None:
-        """Of the `skipped` it reads only the helpers, and it leaves out the values of `saved` variables."""
+        """It reads only the helpers of the `skipped`, and not the values of `saved` variables."""
         self._known = known
         self._names = {id(thing): key for key, thing in objects.items()}
         self._skipped, self._saved = set(map(id, skipped)), set(map(id, saved))

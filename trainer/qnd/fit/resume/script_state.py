@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from qnd.adapter import keras_models, tf_datasets
 from qnd.fit.resume import digests, object_graph, object_records
+from qnd.fit.resume.input_data import InputData
 from qnd.fit.resume.large_values import LargeValues
 from qnd.fit.resume.object_records import CONTENTS, DELETED, LATER, PLACE, UNKNOWN, Record
 from qnd.fit.resume.unsaveable import Unsaveable
@@ -48,6 +49,7 @@ class ScriptState:
         self._data, self._unsaveable = LargeValues(), Unsaveable()
         self._of_the_input: Record = {}
         self._hidden: str | None = None
+        self._hidden_at_end: str | None = None
         self._adopt(self._walk(is_first=True))
         # What a restart has by itself, and what it has once it has repeated `on_train_begin`.
         self._given = self._look(self._known)
@@ -74,6 +76,15 @@ class ScriptState:
             was = before.get(key, {})
             for record in (self._given.setdefault(key, {}), self._begun.setdefault(key, {})):
                 record |= {k: x for k, x in own.items() if record.get(k, ...) == was.get(k, ...)}
+
+    @contextmanager
+    def between_epochs(self, *, is_repeated: bool) -> Iterator[None]:
+        """For the callbacks' turn. One that `is_repeated` is lost only with a finished call."""
+        data = InputData(self._objects(), functools.cache(self._held_by_the_input))
+        yield
+        if key := data.changed(self._objects(), functools.cache(self._held_by_the_input)):
+            self._hidden_at_end = _no_save_holds(key)
+            self._hidden = self._hidden or (None if is_repeated else self._hidden_at_end)
 
     def note_replay(self) -> None:
         """At its end. It has run no callback, so what has changed has followed the input."""
@@ -175,9 +186,9 @@ class ScriptState:
                 # A replay brings back what the input has made, which is seldom its own code.
                 is_code = callable(thing) or object_graph.is_a_transform(thing)
                 if is_code or id(thing) not in of_the_input():
-                    self._hidden = f"no save can hold what a callback has done to {_in_words(key)}"
+                    self._hidden = _no_save_holds(key)
                     break
-        return self._hidden
+        return self._hidden or (self._hidden_at_end if has_ended else None)
 
     @contextmanager
     def _undone(self, is_wanted: Callable[[str, str], bool]) -> Iterator[None]:
@@ -274,6 +285,10 @@ def _in_words(key: str) -> str:
     """The last names in its path."""
     names = list(filter(str.isidentifier, key.replace(LATER, "").split("/")))
     return ".".join(names[-2:]) or key
+
+
+def _no_save_holds(key: str) -> str:
+    return f"no save can hold what a callback has done to {_in_words(key)}"
 
 
 def _changes(now: Record, before: Record) -> Record:

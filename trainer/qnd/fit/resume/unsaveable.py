@@ -27,7 +27,7 @@ class Unsaveable:
         for thing in objects:
             if is_lasting:
                 self._lasting.add(id(thing))
-            self._made[id(thing)] = thing, _state_of(thing)
+            self._made[id(thing)] = thing, state_of(thing)
 
     def changed(
         self, objects: Mapping[str, Any], is_whole: Callable[[Any], bool], *, has_ended: bool
@@ -42,10 +42,10 @@ class Unsaveable:
                     yield key, thing
             elif has_ended and id(thing) not in self._lasting:
                 is_a_weight = id(thing) in needed and isinstance(thing, keras.Variable)
-                has_changed = self._made[id(thing)][1] != _state_of(thing)
+                has_changed = self._made[id(thing)][1] != state_of(thing)
                 if is_a_weight or has_changed:
                     yield key, thing
-            elif iterators.place_of(thing) is None and self._made[id(thing)][1] != _state_of(thing):
+            elif iterators.place_of(thing) is None and self._made[id(thing)][1] != state_of(thing):
                 yield key, thing
 
 
@@ -76,31 +76,19 @@ def _is_state(thing: Any) -> bool:
         return True
     if object_graph.is_own(type(thing)):
         return not (_can_be_made(thing) or isinstance(thing, _HOLDERS))
-    return _is_a_table(thing) or _is_watched_whole(thing) or object_graph.has_a_position(thing)
+    return object_graph.is_watched_whole(thing) or object_graph.has_a_position(thing)
 
 
-def _is_a_table(thing: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return bool(pandas and isinstance(thing, pandas.DataFrame | pandas.Series))
-
-
-def _is_watched_whole(thing: Any) -> bool:
-    """An estimator of scikit-learn's, or a configuration."""
-    base, package = sys.modules.get("sklearn.base"), str(type(thing).__module__).partition(".")[0]
-    is_an_estimator = bool(base and isinstance(thing, base.BaseEstimator))
-    return is_an_estimator or package in ("ml_collections", "omegaconf")
-
-
-def _state_of(thing: Any) -> Any:
+def state_of(thing: Any) -> Any:
     if isinstance(thing, GeneratorType):
         frame = thing.gi_frame
         return frame and (frame.f_lasti, [_Same(each) for each in frame.f_locals.values()])
-    if _is_a_table(thing):
+    if object_graph.is_a_table(thing):
         with suppress(TypeError):  # A cell may hold a list.
             rows = sys.modules["pandas"].util.hash_pandas_object(thing).to_numpy()
             return thing.shape, callback_state.checksum_of(rows)
         return digests.of(thing.to_numpy())
-    if _is_watched_whole(thing):
+    if object_graph.is_watched_whole(thing):
         return digests.of(thing)
     if not object_graph.has_a_position(thing):
         return None
