@@ -41,6 +41,7 @@ STARTS_AGAIN = {
     "callback_that_reads_an_endless_dataset": "a callback reads a shuffled dataset",
     "callback_that_reads_as_an_epoch_begins": "a callback reads a shuffled dataset",
     "callback_that_changes_an_own_functions_model": "a callback has changed the settings",
+    "callback_that_changes_much_of_an_input_with_hidden_state": "callbacks have changed too much",
 } | {
     f"callback_{name}": "no save can hold what a callback has done to"
     for name in (
@@ -60,6 +61,7 @@ READ_AGAIN = {
     *("callback_that_tunes_a_librarys_transform", "callback_that_tunes_a_helper_with_state"),
     *("callback_that_replaces_a_helper", "callback_that_tunes_an_image_data_generator"),
     "callback_that_reads_a_frame_which_its_input_shuffles",
+    "callback_that_sets_how_often_an_input_draws",
 }
 
 
@@ -560,6 +562,33 @@ def callback_that_reads_a_frame_which_its_input_shuffles():
     data = Shuffled(lambda own: own.table["weight"][0])
     data.table = weights_table()
     return nudged_by(lambda: data.table["weight"][0], "on_epoch_end", data)
+
+
+@kind
+def callback_that_sets_how_often_an_input_draws():
+    numbers = itertools.count()
+    data = Batches(
+        lambda own: sum(next(numbers) % 7 for _ in range(own.extra + own.mask.sum())) / 20
+    )
+    data.extra, data.mask = 0, np.zeros(100, int)
+
+    def note_batch(batch):
+        data.extra += batch == 3 and data.extra < 2
+
+    callbacks = [
+        at_each("on_epoch_end", lambda epoch: data.mask.put(epoch, 1)),
+        at_each("on_train_batch_end", note_batch),
+    ]
+    return fit(dense(), data, callbacks=callbacks, epochs=8, stop=26)
+
+
+@kind
+def callback_that_changes_much_of_an_input_with_hidden_state():
+    numbers = itertools.count()
+    data = Batches(lambda own: next(numbers) % 7 * own.scales[0] / 50)
+    data.scales = np.ones(1_500_000)
+    grow = at_each("on_epoch_end", lambda _: setattr(data, "scales", data.scales + 1))
+    return fit(dense(), data, callbacks=[grow], epochs=7, stop=26)
 
 
 @kind

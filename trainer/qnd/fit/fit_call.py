@@ -154,13 +154,14 @@ class FitCall:
         elif event == "on_test_begin":
             self._watch.close()
             replay.begin_pass()
-        elif event == "on_test_end" and self.is_live:
-            self._context.recorder.validated(self.model, arguments[0])
         elif event == "on_test_end":
             self._testing.reader.end_pass()
+            if self.is_live:
+                self._context.recorder.validated(self.model, arguments[0])
         elif event == "on_epoch_end":
             self._watch.close()
             if self.is_live:
+                self._training.reader.end_pass()
                 self._context.recorder.end_epoch(self.model, self._number, arguments[0])
             self.model.stop_training |= replay.replaying == Stage.RETURN and replay.has_caught_up
         if replay.replaying:
@@ -467,7 +468,8 @@ class FitCall:
         script, is_noted = self._callbacks.script, streams.are_noted_for(self._own_train)
         if not (is_noted or self.model.run_eagerly) and script.has_changed_the_model:
             return "a callback has changed the settings of a model whose traces are its own"
-        if hidden := script.hidden(has_ended=stage == Stage.RETURN):
+        of_the_input = self._training.reader.hidden or self._testing.reader.hidden
+        if hidden := of_the_input or script.hidden(has_ended=stage == Stage.RETURN):
             return hidden
         if self._context.shuffles.is_lost:
             return "a callback reads a shuffled dataset in a way that cannot be repeated"

@@ -19,7 +19,7 @@ import tensorflow as tf
 from qnd.adapter import tf_datasets
 from qnd.fit import sharding
 from qnd.fit.partial_batches import ONE_ROW, PartialIterator, batches_of
-from qnd.fit.resume import read_ahead, rng, shuffles
+from qnd.fit.resume import input_state, read_ahead, rng, shuffles
 from qnd.fit.resume.input_state import InputState
 from qnd.fit.resume.replay import Pass, Replay
 from qnd.process import logs, watchdog
@@ -70,6 +70,8 @@ class Reader:
         # Which of the global random generators it draws from, as far as a replay has seen.
         self.draws_from: set[int] = set()
         self._reads = False
+        # Why no save could bring it back, if so.
+        self.hidden: str | None = None
         self.note_replay()
 
     def note_replay(self) -> None:
@@ -125,9 +127,18 @@ class Reader:
             self._replay.passes[-1].start = dict(start)
             # The last but one keeps its state too, since a validation that is cut short is dropped.
             self._started.append(self._replay.passes[-1])
-            for each in self._started[1:-2]:
-                each.start["state"] = None
+            self._trim_states()
         return True
+
+    def _trim_states(self) -> None:
+        """Of a pass after which no save holds the state, a replay needs what callbacks had set."""
+        old = self._started[1:-2]
+        for each, following in zip(old, self._started[2:], strict=False):
+            state, later = each.start["state"], following.start["state"]
+            is_needed = state and later and not later["is_whole"]
+            each.start["state"] = input_state.for_a_full_replay(state) if is_needed else None
+        if input_state.is_too_much(filter(None, (each.start["state"] for each in old))):
+            self.hidden = "callbacks have changed too much in its input to save"
 
     def go_on_with(self, iterator: Any) -> None:
         """Before a live step reads from it."""
@@ -174,8 +185,10 @@ class Reader:
         self._owed = 0
 
     def end_pass(self) -> None:
-        """In a replay, which would begin the next before this one has read ahead."""
-        if self._reads:
+        """Before the callbacks."""
+        if not self._replay.replaying:
+            self.state.end_pass()
+        elif self._reads:  # It would begin the next before this one has read ahead.
             read_ahead.wait()
 
     def use_up(self) -> None:

@@ -30,7 +30,7 @@ class InputData:
 
 
 def _data_among(objects: Mapping[str, Any], held: Callable[[], Container[int]]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, thing in objects.items():
         if isinstance(thing, keras.utils.PyDataset) and id(thing) in held():
             own = list(vars(thing).items())

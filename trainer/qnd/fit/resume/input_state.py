@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,10 +11,12 @@ import tensorflow as tf
 
 from qnd.adapter import tf_datasets
 from qnd.fit.closures import ClosureVariables
-from qnd.fit.resume import callback_state, digests
+from qnd.fit.resume import callback_state, digests, object_records
 
 # More would make each save slow.
 _LARGEST = 16 << 20
+# So small a part is kept for every pass, since a callback may have set it within an epoch.
+_SMALL = 256
 _PYTHON = "python"
 
 
@@ -35,20 +37,30 @@ class InputState:
             key: (value, digests.of(value, within=self._data)) for key, value in self._parts()
         }
         self._changed: set[tuple[str, str]] = set()
+        self._is_whole = True
+        self._after_pass: dict[tuple[str, str], object] = {}
+
+    def end_pass(self) -> None:
+        """What changes from here until the next `read` is a callback's doing."""
+        parts = () if self._is_whole else self._parts()
+        self._after_pass = {key: digests.of(x, within=self._data) for key, x in parts}
 
     def read(self) -> dict[str, Any]:
         """As JSON. It `is_whole` unless something has changed that cannot be saved."""
-        parts, arrays, is_whole = [], dict[str, bytes](), True
+        parts, own, arrays, self._is_whole = [], [], dict[str, bytes](), True
         for key, value in self._parts():
             given, digest = self._given.get(key, (None, None))
             if key not in self._changed and digests.of(value, within=self._data) == digest:
                 continue
             self._changed.add(key)
-            if encoded := _encoded(value, arrays):
+            encoded = _encoded(value, arrays)
+            self._is_whole &= bool(encoded)
+            if encoded:
                 parts.append([*key, value is given, *encoded])
-            is_whole &= bool(encoded)
+            if encoded and (before := self._after_pass.get(key)):
+                own += [list(key)] * (before == digests.of(value, within=self._data))
         texts = {name: base64.b64encode(content).decode() for name, content in arrays.items()}
-        return {"parts": parts, "arrays": texts, "is_whole": is_whole}
+        return {"parts": parts, "arrays": texts, "is_whole": self._is_whole, "own": own}
 
     def load(self, record: Mapping[str, Any]) -> None:
         arrays = {name: base64.b64decode(text) for name, text in record["arrays"].items()}
@@ -71,6 +83,19 @@ class InputState:
                 is_method = key == "class" and (hasattr(value, "__get__") or name[:2] == "__")
                 if not (is_method or value is self._data):
                     yield (key, name), value
+
+
+def for_a_full_replay(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the large parts that the input has changed by itself, as it then does again."""
+    own = record.get("own", ())
+    parts = [x for x in record["parts"] if x[:2] not in own or object_records.size_of(x) <= _SMALL]
+    used = json.dumps(parts)
+    arrays = {name: text for name, text in record["arrays"].items() if name in used}
+    return {**record, "parts": parts, "arrays": arrays, "own": []}
+
+
+def is_too_much(records: Iterable[Mapping[str, Any]]) -> bool:
+    return sum(object_records.size_of(each["parts"]) for each in records) > 2 * _LARGEST
 
 
 def can_hold(value: Any) -> bool:
