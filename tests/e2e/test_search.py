@@ -10,12 +10,16 @@ import qnd_client
 from cluster import wait_until
 from command import User
 
-# The first three are good. Of the others, one is behind them, and one fails.
+# The first three are good. Of the others, one is behind them, and one fails. The rest end at once,
+# so that the last is drawn from five results.
 TRIAL = """
 trap 'exit 143' TERM
 echo "got $1"
 case $HOSTNAME in *-03-*) loss=9 ;; *-04-*) exit 3 ;; *) loss=1 ;; esac
-echo "qnd: evaluated step=1 loss=$loss"
+case $HOSTNAME in
+  *-0[5-8]-*) echo "$HOSTNAME" | sed 's/.*-0\\([5-8]\\)-.*/\\1/' >/tmp/end ;;
+  *) echo "qnd: evaluated step=1 loss=$loss" ;;
+esac
 until [ -e /tmp/end ]; do sleep 0.2; done
 echo "{\\"step\\": 2, \\"metrics\\": {\\"loss\\": $(cat /tmp/end)}}" >$QND_RESULT_FILE
 """
@@ -30,7 +34,7 @@ def test_a_search_draws_prunes_and_ranks(cluster, namespace, tmp_path, monkeypat
     sweep = qnd_client.submit(
         tmp_path / "trial.sh",
         sweep={"arg:x": "log:1e-3..1"},
-        trials=5,
+        trials=9,
         goal="min:loss",
         prune=True,
         max_parallel=3,
@@ -54,5 +58,5 @@ def test_a_search_draws_prunes_and_ranks(cluster, namespace, tmp_path, monkeypat
     assert sweep.best().name == "trial-02"
     assert f"got {drawn.removeprefix('arg:')}\n" in sweep.best().logs()
     rows = json.loads(User(namespace, tmp_path)("compare", "trial", "-o", "json").stdout)
-    assert [row["name"][-1] for row in rows] == list("20341")
-    assert len({row["flags"]["arg:x"] for row in rows}) == 5
+    assert [row["name"][-1] for row in rows] == list("205678341")
+    assert len({row["flags"]["arg:x"] for row in rows}) == 9
