@@ -62,6 +62,8 @@ READ_AGAIN = {
     *("callback_that_replaces_a_helper", "callback_that_tunes_an_image_data_generator"),
     "callback_that_reads_a_frame_which_its_input_shuffles",
     "callback_that_sets_how_often_an_input_draws",
+    "callback_that_only_names_inputs_which_change_their_helpers",
+    "callback_that_predicts_on_a_frame_and_so_shuffles_it",
 }
 
 
@@ -562,6 +564,35 @@ def callback_that_reads_a_frame_which_its_input_shuffles():
     data = Shuffled(lambda own: own.table["weight"][0])
     data.table = weights_table()
     return nudged_by(lambda: data.table["weight"][0], "on_epoch_end", data)
+
+
+@kind
+def callback_that_only_names_inputs_which_change_their_helpers():
+    class Moving(Batches):
+        def on_epoch_end(self):
+            self.meter.total += 0.1
+            self.transform = self.transform / 2
+
+    def made():
+        data = Moving(lambda own: own.meter.total + own.transform(1))
+        data.meter, data.transform = Meter(), np.polynomial.Polynomial([1, 1])
+        return data
+
+    data, held_out = made(), made()
+    count = at_each("on_epoch_end", lambda _: len(data) + len(held_out))
+    return fit(dense(), data, validation_data=held_out, callbacks=[count], stop=4)
+
+
+@kind
+def callback_that_predicts_on_a_frame_and_so_shuffles_it():
+    class Shuffled(Batches):
+        def on_epoch_end(self):
+            self.table = self.table[::-1]
+
+    model, held_out = dense(), Shuffled(lambda own: own.table["weight"].sum())
+    held_out.table = weights_table()
+    predict = at_each("on_epoch_end", lambda _: model.predict(held_out, verbose=0))
+    return fit(model, validation_data=held_out, callbacks=[predict])
 
 
 @kind

@@ -40,10 +40,12 @@ def walk(
     roots: Iterable[tuple[str, Any]],
     name: Callable[[str, Any], str | None],
     is_whole: Callable[[Any], bool],
+    *,
+    to_helpers: bool = False,
 ) -> dict[str, Any]:
     """Each object that can change and has a `name` for its first path, by that name.
 
-    Of one that `is_whole` it follows only the `helpers_of` an input.
+    It does not look into one that `is_whole` or a transform, unless it goes on `to_helpers`.
     """
     found: dict[str, Any] = {}
     seen: dict[int, Any] = {}
@@ -57,8 +59,9 @@ def walk(
             is_fixed = isinstance(thing, tuple | frozenset | tf.Tensor)
             if (is_closed or not is_fixed) and (key := name(path, thing)):
                 found[path := key] = thing
-            parts = helpers_of(thing).items() if is_closed else _parts_of(thing)
-            pending += ((f"{path}/{key}", x) for key, x in parts if type(x) not in PLAIN)
+            if to_helpers or not (is_closed or is_a_transform(thing)):
+                parts = helpers_of(thing).items() if is_closed else _parts_of(thing)
+                pending += ((f"{path}/{key}", x) for key, x in parts if type(x) not in PLAIN)
     return found
 
 
@@ -79,7 +82,12 @@ def reached_from(held: Iterable[Any], is_whole: Callable[[Any], bool]) -> Reache
         for x in held
         if is_own(x if type(x) is FunctionType else type(x)) or is_a_transform(x)
     )
-    found = walk(roots, lambda _, x: str(id(x)), lambda x: is_whole(x) and not is_own(type(x)))
+    found = walk(
+        roots,
+        lambda _, x: str(id(x)),
+        lambda x: is_whole(x) and not is_own(type(x)),
+        to_helpers=True,
+    )
     functions = (each for each in found.values() if isinstance(each, FunctionType))
     return ReachedObjects(
         set(map(int, found)), {name for x in functions for name in attributes_of(x)}

@@ -16,8 +16,9 @@ import keras
 import tensorflow as tf
 
 from qnd.adapter import keras_models, tf_datasets
-from qnd.fit.resume import digests, object_graph, object_records
-from qnd.fit.resume.input_data import InputData
+from qnd.fit.resume import digests, object_graph, object_records, read_ahead
+from qnd.fit.resume.input_data import InputData, data_among
+from qnd.fit.resume.input_helpers import InputHelpers
 from qnd.fit.resume.large_values import LargeValues
 from qnd.fit.resume.object_records import CONTENTS, DELETED, LATER, PLACE, UNKNOWN, Record
 from qnd.fit.resume.unsaveable import Unsaveable
@@ -39,10 +40,10 @@ class ScriptState:
         reporters: Sequence[Any],
         inputs: Sequence[Any],
     ) -> None:
-        """Of `reporters` only the attributes count. The `inputs` keep their own state."""
+        """Of `reporters` only the attributes count. The first of the `inputs` is trained on."""
         self._model, self._roots = model, {MODEL: model, **callbacks}
-        self._datasets = [each for each in inputs if isinstance(each, tf.data.Dataset)]
-        self._readers = list(filter(_is_a_reader, inputs))
+        self._inputs, self._readers = inputs, list(filter(_is_a_reader, inputs))
+        self._helpers = InputHelpers(self._readers)
         self._closed = set(map(id, [*reporters, *self._readers]))
         self._known: dict[str, Any] = {}
         self._names = {id(thing): key for key, thing in self._roots.items()}
@@ -60,7 +61,8 @@ class ScriptState:
 
     def note_beginning(self) -> None:
         """After `on_train_begin`, which a finished call does not repeat."""
-        self._unsaveable.note((objects := self._objects()).values(), is_lasting=False)
+        objects = self._objects()
+        self._unsaveable.note(self._helpers.without(objects).values(), is_lasting=False)
         self._begun = self._look(objects)
         for key, own in _changes(self._begun, self._given).items():
             self._given.setdefault(key, {}).update(dict.fromkeys(own, UNKNOWN))
@@ -80,9 +82,17 @@ class ScriptState:
     @contextmanager
     def between_epochs(self, *, is_repeated: bool) -> Iterator[None]:
         """For the callbacks' turn. One that `is_repeated` is lost only with a finished call."""
-        data = InputData(self._objects(), functools.cache(self._held_by_the_input))
+        helpers, objects = self._helpers, self._objects()
+        if helpers.keys or data_among(objects, helpers.bulk):
+            read_ahead.wait()
+            objects = self._objects()
+        data, before = InputData(objects, helpers.bulk), self._look(objects, helpers.has)
         yield
-        if key := data.changed(self._objects(), functools.cache(self._held_by_the_input)):
+        objects = self._objects()
+        helpers.note_changes(self._changes_since(before, objects, helpers.has))
+        held = functools.cache(self._held_by_the_input)
+        trained_on = functools.cache(lambda: _held_by(self._inputs[:1]))
+        if key := data.changed(objects, helpers.bulk, held=held, trained_on=trained_on):
             self._hidden_at_end = _no_save_holds(key)
             self._hidden = self._hidden or (None if is_repeated else self._hidden_at_end)
 
@@ -106,6 +116,7 @@ class ScriptState:
         for key in saved.keys() & found.keys():
             self._data.discard(found[key])
         objects = self._objects()
+        self._helpers.note_changes(saved)
         wanted = _changes(saved, self._look(objects, only=saved.__contains__))
         wanted = _only(wanted, lambda key, name: name not in self._of_the_input.get(key, ()))
         object_records.load(wanted, objects := found | objects, saved, arrays)
@@ -175,17 +186,17 @@ class ScriptState:
 
     @property
     def has_changed_the_model(self) -> bool:
-        return bool(_changes(self._look(only=_is_in_model), self._begun))
+        changed = _changes(self._look(only=_is_in_model), self._begun)
+        return bool(_only(changed, self._helpers.is_the_scripts))
 
     def hidden(self, *, has_ended: bool) -> str | None:
         """Why no save could bring it back, if so."""
         if not self._hidden:
             self._data.drop_changed(of_the_input := functools.cache(self._held_by_the_input))
-            changed = self._unsaveable.changed(self._objects(), self._is_whole, has_ended=has_ended)
+            objects = self._helpers.without(self._objects())
+            changed = self._unsaveable.changed(objects, self._is_whole, has_ended=has_ended)
             for key, thing in changed:
-                # A replay brings back what the input has made, which is seldom its own code.
-                is_code = callable(thing) or object_graph.is_a_transform(thing)
-                if is_code or id(thing) not in of_the_input():
+                if id(thing) not in of_the_input():
                     self._hidden = _no_save_holds(key)
                     break
         return self._hidden or (self._hidden_at_end if has_ended else None)
@@ -200,23 +211,27 @@ class ScriptState:
         changed = _changes(before, now)
         for key, own in _only(made, is_wanted).items():
             changed.setdefault(key, {}).update(dict.fromkeys(own, DELETED))
-        object_records.load(changed, objects, before, arrays)
+        object_records.load(_only(changed, self._helpers.is_the_scripts), objects, before, arrays)
 
     def _differences(self, objects: Mapping[str, Any], before: Record) -> Record:
-        now = self._look(objects)
+        return _only(self._changes_since(before, objects), self._helpers.is_the_scripts)
+
+    def _changes_since(
+        self, before: Record, objects: Mapping[str, Any], only: Callable[[str], bool] = bool
+    ) -> Record:
+        now = self._look(objects, only)
         for key in now.keys() & before.keys():
             now[key] |= dict.fromkeys(before[key].keys() - now[key].keys(), DELETED)
         return _changes(now, before)
 
     def _held_by_the_input(self) -> Mapping[int, Any]:
         """That is brought back by reading it again."""
-        functions = map(tf_datasets.python_functions_in, self._datasets)
-        return digests.held_by([*self._readers, *functions])
+        return _held_by(self._inputs)
 
     def _adopt(self, objects: Mapping[str, Any]) -> None:
         self._known |= objects
         self._names |= {id(thing): key for key, thing in objects.items()}
-        self._unsaveable.note(objects.values(), is_lasting=True)
+        self._unsaveable.note(self._helpers.without(objects).values(), is_lasting=True)
 
     def _is_whole(self, thing: Any) -> bool:
         return thing in self._data or id(thing) in self._closed
@@ -239,7 +254,8 @@ class ScriptState:
                 return None
             return path + LATER * (1 + (path + LATER in self._known))
 
-        return object_graph.walk(self._roots.items(), name, is_whole)
+        found = object_graph.walk(self._roots.items(), name, is_whole)
+        return found | self._helpers.walk(found, name)
 
     def _follow(self, key: str) -> Any:
         root, *steps = key.split("/")
@@ -262,7 +278,9 @@ class ScriptState:
         return {key: own | reader.read(objects[key], arrays, own) for key, own in wanted.items()}
 
     def _reader(self, objects: Mapping[str, Any]) -> object_records.ObjectReader:
-        skipped = [*self._readers, *(each for each in objects.values() if each in self._data)]
+        bulk = (x for k, x in objects.items() if self._helpers.is_bulk(k, x))
+        large = [*bulk, *(each for each in objects.values() if each in self._data)]
+        skipped = [*self._readers, *large]
         return object_records.ObjectReader(
             objects, self._names, skipped, _variables_of(self._model)
         )
@@ -322,6 +340,12 @@ def _variables_of(model: Any) -> Iterable[Any]:
     optimizers = (each for each in held if isinstance(each, keras.Optimizer))
     others = (variable for each in optimizers for variable in each.variables)
     return [*model.variables, *metrics.variables_of(model), *others]
+
+
+def _held_by(inputs: Sequence[Any]) -> Mapping[int, Any]:
+    datasets = (each for each in inputs if isinstance(each, tf.data.Dataset))
+    functions = map(tf_datasets.python_functions_in, datasets)
+    return digests.held_by([*filter(_is_a_reader, inputs), *functions])
 
 
 def _is_a_reader(thing: Any) -> bool:

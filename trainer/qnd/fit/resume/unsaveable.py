@@ -27,7 +27,7 @@ class Unsaveable:
         for thing in objects:
             if is_lasting:
                 self._lasting.add(id(thing))
-            self._made[id(thing)] = thing, state_of(thing)
+            self._made[id(thing)] = thing, _state_of(thing)
 
     def changed(
         self, objects: Mapping[str, Any], is_whole: Callable[[Any], bool], *, has_ended: bool
@@ -42,10 +42,10 @@ class Unsaveable:
                     yield key, thing
             elif has_ended and id(thing) not in self._lasting:
                 is_a_weight = id(thing) in needed and isinstance(thing, keras.Variable)
-                has_changed = self._made[id(thing)][1] != state_of(thing)
+                has_changed = self._made[id(thing)][1] != _state_of(thing)
                 if is_a_weight or has_changed:
                     yield key, thing
-            elif iterators.place_of(thing) is None and self._made[id(thing)][1] != state_of(thing):
+            elif iterators.place_of(thing) is None and self._made[id(thing)][1] != _state_of(thing):
                 yield key, thing
 
 
@@ -72,14 +72,14 @@ def _is_state(thing: Any) -> bool:
     """Another library's objects are mostly outputs, or change as they cache."""
     if isinstance(thing, FunctionType):
         return object_graph.is_own(thing)
-    if isinstance(thing, MethodType | functools.partial) or object_graph.is_a_transform(thing):
+    if isinstance(thing, MethodType | functools.partial):
         return True
     if object_graph.is_own(type(thing)):
         return not (_can_be_made(thing) or isinstance(thing, _HOLDERS))
     return object_graph.is_watched_whole(thing) or object_graph.has_a_position(thing)
 
 
-def state_of(thing: Any) -> Any:
+def _state_of(thing: Any) -> Any:
     if isinstance(thing, GeneratorType):
         frame = thing.gi_frame
         return frame and (frame.f_lasti, [_Same(each) for each in frame.f_locals.values()])
