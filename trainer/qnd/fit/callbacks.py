@@ -4,7 +4,6 @@ import io
 import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -73,11 +72,6 @@ class Callbacks:
     def note_beginning(self) -> None:
         self._has_begun = True
         self.script.note_beginning()
-
-    @contextmanager
-    def between_epochs(self, event: str, within: AbstractContextManager[None]) -> Iterator[None]:
-        with self.script.between_epochs(is_repeated=event.startswith("on_train")), within:
-            yield
 
     def state(self, arrays: MutableMapping[str, Any]) -> dict[str, Any]:
         """As JSON that refers to what it adds to `arrays`."""

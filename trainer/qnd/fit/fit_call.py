@@ -1,8 +1,8 @@
 """One call of `Model.fit`: Keras' own loop, with steps that are shared, saved and resumed."""
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import keras
@@ -168,10 +168,16 @@ class FitCall:
             self._begin_pass(event)
 
     def in_callback(self, event: str) -> AbstractContextManager[None]:
-        noting = self._context.shuffles.in_callback(event)
-        runs_python = self._training.reader.runs_python or self._testing.reader.runs_python
-        is_at_rest = runs_python and "batch" not in event and "test" not in event
-        return self._callbacks.between_epochs(event, noting) if is_at_rest else noting
+        is_at_rest = "batch" not in event and "test" not in event
+        if is_at_rest and (self._training.reader.runs_python or self._testing.reader.runs_python):
+            return self._between_epochs(event)
+        return self._context.shuffles.in_callback(event)
+
+    @contextmanager
+    def _between_epochs(self, event: str) -> Iterator[None]:
+        watching = self._callbacks.script.between_epochs(is_repeated=event.startswith("on_train"))
+        with watching, self._context.shuffles.in_callback(event):
+            yield
 
     def _begin_pass(self, event: str) -> None:
         if event in ("on_epoch_begin", "on_test_begin"):

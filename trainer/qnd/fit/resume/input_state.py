@@ -53,12 +53,13 @@ class InputState:
             if key not in self._changed and digests.of(value, within=self._data) == digest:
                 continue
             self._changed.add(key)
-            encoded = _encoded(value, arrays)
-            self._is_whole &= bool(encoded)
-            if encoded:
-                parts.append([*key, value is given, *encoded])
-            if encoded and (before := self._after_pass.get(key)):
-                own += [list(key)] * (before == digests.of(value, within=self._data))
+            if not (encoded := _encoded(value, arrays)):
+                self._is_whole = False
+                continue
+            parts.append([*key, value is given, *encoded])
+            after_pass = self._after_pass.get(key)
+            if after_pass and after_pass == digests.of(value, within=self._data):
+                own.append(list(key))
         texts = {name: base64.b64encode(content).decode() for name, content in arrays.items()}
         return {"parts": parts, "arrays": texts, "is_whole": self._is_whole, "own": own}
 

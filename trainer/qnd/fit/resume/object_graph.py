@@ -149,11 +149,13 @@ def is_a_transform(thing: Any) -> bool:
     kind = type(thing)
     if isinstance(thing, _IMAGE_GENERATOR):
         return not is_own(kind)
+    # First, since each walk asks this of every layer.
+    if str(kind.__module__).partition(".")[0] in ("keras", "tensorflow", "qnd"):
+        return False
     if not callable(thing) or isinstance(thing, type) or is_own(kind) or is_watched_whole(thing):
         return False
     is_written_in_python = isinstance(inspect.getattr_static(kind, "__call__", None), FunctionType)
-    is_a_frameworks = str(kind.__module__).partition(".")[0] in ("keras", "tensorflow", "qnd")
-    return is_written_in_python and bool(kind.__dictoffset__) and not is_a_frameworks
+    return is_written_in_python and bool(kind.__dictoffset__)
 
 
 def helpers_of(reader: Any) -> dict[str, Any]:
